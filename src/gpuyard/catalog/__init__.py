@@ -1,0 +1,1 @@
+"""Facts about GPU models, kept as data files."""

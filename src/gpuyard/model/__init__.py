@@ -1,0 +1,1 @@
+"""Types shared by clients and server. Standard library only."""

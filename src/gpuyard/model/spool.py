@@ -1,0 +1,57 @@
+"""The folder of one attempt to run a job, through which a server finds its shepherd again.
+
+stdout, stderr  the job's output
+control         a FIFO that the shepherd holds open while it lives; a byte on it is a signal for the job
+status          JSON, written when the shepherd starts the job and again when the job has ended
+"""
+
+import errno
+import json
+import os
+from pathlib import Path
+from typing import Literal
+
+from gpuyard.model.jobs import Ending
+
+Stream = Literal["stdout", "stderr"]
+STREAMS: tuple[Stream, ...] = ("stdout", "stderr")
+
+_CHUNK_BYTES = 1 << 20
+
+
+class Spool:
+    def __init__(self, root: Path, job: int, attempt: int, task: int = 1) -> None:
+        self.path = root / f"{job}.{task}.{attempt}"
+        self.control = self.path / "control"
+        self.status = self.path / "status"
+
+    def read(self, stream: Stream, offset: int) -> bytes:
+        try:
+            with open(self.path / stream, "rb") as file:
+                return os.pread(file.fileno(), _CHUNK_BYTES, offset)
+        except FileNotFoundError:
+            return b""
+
+    def open_control(self) -> int | None:
+        """The FIFO's writing end, which polls as failed once the shepherd is gone; None if it is gone now."""
+        try:
+            return os.open(self.control, os.O_WRONLY | os.O_NONBLOCK)
+        except OSError as error:
+            if error.errno in (errno.ENXIO, errno.ENOENT):
+                return None
+            raise
+
+    def has_shepherd(self) -> bool:
+        if (control := self.open_control()) is not None:
+            os.close(control)
+        return control is not None
+
+    def was_started(self) -> bool:
+        return self.status.exists()
+
+    def ending(self) -> Ending | None:
+        try:
+            status = json.loads(self.status.read_bytes())
+            return Ending(status["exit_status"], status["signal"], status["cancelled"])
+        except (OSError, ValueError, KeyError):
+            return None
