@@ -1,0 +1,1 @@
+"""Reading a machine into a snapshot, and a snapshot into an inventory."""

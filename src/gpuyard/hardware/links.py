@@ -1,0 +1,42 @@
+"""Links between pairs of GPUs, named as `nvidia-smi topo -m` names them."""
+
+from gpuyard.hardware.pci import PciFunction
+
+Links = dict[frozenset[str], str]
+
+MEANINGS = {
+    "NV#": "that many NVLinks",
+    "XGMI": "AMD Infinity Fabric",
+    "PIX": "PCIe, through one switch",
+    "PXB": "PCIe, through several switches",
+    "PHB": "PCIe, through one host bridge",
+    "NODE": "PCIe, between host bridges of one NUMA node",
+    "SYS": "PCIe, between NUMA nodes",
+}
+
+# The PCIe and NVLink weights are those of NVIDIA's device plugin, so that both choose alike.
+_SCORES = {"SYS": 10, "NODE": 20, "PHB": 30, "PXB": 40, "PIX": 50, "XGMI": 100}
+_NVLINK_SCORE = 100
+
+
+def link_score(link: str | None) -> int:
+    """Higher is faster. An unknown link is still better than one known to cross NUMA nodes."""
+    if link and link.startswith("NV"):
+        return _NVLINK_SCORE * int(link[2:])
+    return _SCORES[link or "NODE"]
+
+
+def pcie_link(first: PciFunction, second: PciFunction) -> str | None:
+    if first.upstream and second.upstream:
+        # Addresses are unique, so two ways never meet again once they have parted.
+        shared = len(set(first.upstream) & set(second.upstream))
+        if shared == 1:
+            return "PHB"
+        if shared > 1:
+            # Below a switch's upstream port, each of its slots has one port of its own.
+            return "PIX" if max(len(first.upstream), len(second.upstream)) <= shared + 1 else "PXB"
+    if first.numa_node is None or second.numa_node is None:
+        return None
+    if first.numa_node != second.numa_node:
+        return "SYS"
+    return "NODE" if first.upstream and second.upstream else None

@@ -1,0 +1,1 @@
+"""Saved `lspci` output, in any of its forms."""

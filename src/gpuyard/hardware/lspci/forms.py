@@ -1,0 +1,85 @@
+"""Telling lspci's forms apart, and dropping the lines that a scan does not read."""
+
+import re
+from typing import Protocol
+
+from gpuyard.hardware.lspci import drawing, lines, records
+from gpuyard.hardware.lspci.lines import Entry
+from gpuyard.hardware.pci import ADDRESS
+from gpuyard.model.errors import CaptureError
+
+_MAX_LINE_LENGTH = 2000
+_MAX_FUNCTIONS = 20_000
+# What word processors and web pages make of pasted text.
+_PASTED = str.maketrans({"\u201c": '"', "\u201d": '"', "\u00a0": " ", "\u200b": None, "\ufeff": None})
+_STRAY_ENTRY = re.compile(rf"{ADDRESS}\b.*(controller|accelerators|\b03[08][02]\b)")
+# How the last line of each form can end.
+_WHOLE_ENDING = re.compile(
+    r'[])">]$|^(Kernel driver in use|Kernel modules|Flags|Rev|ProgIf|NUMANode|IOMMUGroup|Driver|Module): \S'
+    r"|^(NUMA node|IOMMU group): [0-9]|^[0-9a-f]{2,3}:( [0-9a-f]{2}){16}$|[0-9a-f]{4}$"
+)
+
+
+class Form(Protocol):
+    def is_essential(self, line: str) -> bool: ...
+
+    def read_entries(self, lines: list[str]) -> list[Entry]: ...
+
+
+def split_form(text: str) -> tuple[Form, list[str]]:
+    """The form of `text`, and its lines. Spacing matters only in a drawing; elsewhere it is evened out."""
+    raw = [line[:_MAX_LINE_LENGTH] for line in text.translate(_PASTED).splitlines()]
+    even = [" ".join(line.split()) for line in raw]
+    starts: tuple[tuple[Form, re.Pattern[str], list[str]], ...] = (
+        (lines, lines.HEADER, even),
+        (records, records.START, even),
+        (drawing, drawing.ROOT, raw),
+    )
+    for form, start, candidates in starts:
+        if count := sum(1 for line in candidates if start.match(line)):
+            if count > _MAX_FUNCTIONS:
+                raise CaptureError(f"it lists more than the limit of {_MAX_FUNCTIONS} PCI functions")
+            return form, candidates
+    raise CaptureError(
+        "it is not output that gpuyard reads; save `lspci -Dnnk` or `nvidia-smi -q -x`, "
+        "or run `gpuyard snapshot`"
+    )
+
+
+def essential_lines(text: str) -> str:
+    """`text` without prompts, serial numbers and all else that is not read."""
+    form, all_lines = split_form(text)
+    kept = []
+    for number, line in enumerate(all_lines, 1):
+        if form.is_essential(line):
+            kept.append(line)
+        elif form is not drawing and _STRAY_ENTRY.search(line):
+            raise CaptureError(
+                f"line {number} has something before the PCI address; save `lspci -Dnnk` as it is"
+            )
+    if not text.endswith(("\n", "\r")) and _is_cut_off(all_lines, form):
+        raise CaptureError(
+            f"it is cut off in line {len(all_lines)}; copy it again or, if it is whole, end it with a newline"
+        )
+    return "\n".join(kept) + "\n"
+
+
+def _is_cut_off(all_lines: list[str], form: Form) -> bool:
+    """Whether the last line, which no newline ends, stops short of where lspci would have ended it."""
+    last = all_lines[-1].strip()
+    if last.count("[") != last.count("]") or last.count("(") != last.count(")") or last.count('"') % 2:
+        return True
+    if not last or re.search(r"([$#%]|```)$", last):
+        return False
+    if form is drawing:
+        return not re.search(r"\\-.*(  \S|--$)", last)
+    if lines.HEADER.match(last):
+        numbered = re.compile(r"[0-9a-f]{4}:[0-9a-f]{4}\b.{0,60}$")
+        previous = next((line for line in reversed(all_lines[:-1]) if lines.HEADER.match(line)), "")
+        if numbered.search(previous) or re.search(r" \[[0-9a-f]{4}]: ", last):
+            return not numbered.search(last)
+        # A name may end in anything, but a GPU's ends in brackets or an id.
+        return bool(_STRAY_ENTRY.search(last) and re.search("VGA|3D|Display|accel", last)) and not (
+            _WHOLE_ENDING.search(last)
+        )
+    return not _WHOLE_ENDING.search(last) and not re.match(r"(Subsystem|SDevice|Device): \S", last)

@@ -1,0 +1,45 @@
+"""The form with a record of tagged lines for each function: -vmm, and the older -vm."""
+
+import re
+
+from gpuyard.hardware.lspci import fields as values
+from gpuyard.hardware.lspci.lines import Entry, merge, unreadable
+from gpuyard.hardware.numbers import decimal
+from gpuyard.hardware.pci import ADDRESS, PciFunction, parse_address
+
+START = re.compile(rf"(?:Slot|Device): ({ADDRESS})$")
+_TAG = re.compile(r"(Slot|Class|Vendor|Device|SDevice|Driver|Module|NUMANode|IOMMUGroup): (.+)")
+
+
+def is_essential(line: str) -> bool:
+    return bool(_TAG.match(line))
+
+
+def read_entries(lines: list[str]) -> list[Entry]:
+    records: list[tuple[str, dict[str, str]]] = []
+    for line in lines:
+        if start := START.match(line):
+            records.append((parse_address(start[1]) or "", {}))
+        elif records and (tag := _TAG.match(line)):
+            records[-1][1].setdefault(tag[1], tag[2])
+    functions: dict[str, PciFunction] = {}
+    for address, tags in records:
+        function = _read_record(address, tags)
+        merge(functions.setdefault(address, function), function)
+    return [Entry(function) for function in functions.values()]
+
+
+def _read_record(address: str, tags: dict[str, str]) -> PciFunction:
+    if not {"Class", "Vendor", "Device"} <= tags.keys():
+        raise unreadable(address)
+    function = PciFunction(
+        address,
+        subsystem_id=values.name_and_id(tags.get("SDevice", ""))[1],
+        driver=tags.get("Driver"),
+        numa_node=decimal(tags.get("NUMANode")),
+        iommu_group=decimal(tags.get("IOMMUGroup")),
+    )
+    values.set_class(function, tags["Class"])
+    values.set_vendor(function, tags["Vendor"])
+    function.name, function.device_id = values.name_and_id(tags["Device"])
+    return function

@@ -1,0 +1,137 @@
+"""A snapshot: the few files of a machine that a scan reads, and none that name its host or owner."""
+
+import posixpath
+import re
+from collections.abc import Callable
+
+from gpuyard.hardware import nvidia_topo, nvidia_xml
+from gpuyard.hardware.archive import MAX_ARCHIVE_BYTES
+from gpuyard.hardware.lspci.forms import essential_lines
+from gpuyard.hardware.tree import FileTree, MemoryTree, MountedTree, decode
+from gpuyard.model.errors import CaptureError
+
+Snapshot = MemoryTree
+
+FORMAT_VERSION = 1
+VERSION_FILE = "gpuyard-snapshot-version"
+
+PCI_DEVICES = "sys/bus/pci/devices"
+KFD_NODES = "sys/class/kfd/kfd/topology/nodes"
+NVIDIA_PROC = "proc/driver/nvidia"
+MACHINE_TYPE = "sys/class/dmi/id/product_name"
+NVIDIA_XML = "nvidia-smi.xml"
+NVIDIA_TOPO = "nvidia-smi-topo.txt"
+LSPCI = "lspci.txt"
+
+_PCI_ATTRIBUTES = (
+    *("vendor", "device", "class", "subsystem_device", "numa_node", "uevent", "sriov_totalvfs"),
+    *("max_link_speed", "current_link_width", "mem_info_vram_total", "product_name", "*_partition"),
+)
+_FILES = (
+    *(f"{PCI_DEVICES}/*/{attribute}" for attribute in _PCI_ATTRIBUTES),
+    f"{KFD_NODES}/*/properties",
+    f"{KFD_NODES}/*/mem_banks/*/properties",
+    f"{KFD_NODES}/*/io_links/*/properties",
+    *(f"sys/module/{module}/*version" for module in ("nvidia", "amdgpu", "i915", "xe")),
+    f"{NVIDIA_PROC}/gpus/*/information",
+    f"{NVIDIA_PROC}/version",
+    MACHINE_TYPE,
+    NVIDIA_XML,
+    NVIDIA_TOPO,
+    LSPCI,
+    VERSION_FILE,
+)
+# Links that are read for the name that they end in, and never followed.
+_NAMING_LINKS = (
+    *(f"{PCI_DEVICES}/*/{name}" for name in ("driver", "iommu_group", "physfn")),
+    "sys/class/drm/*/device",
+)
+# Entries of which only the name matters.
+_FOLDERS = (
+    PCI_DEVICES,
+    f"{PCI_DEVICES}/*",
+    f"{PCI_DEVICES}/*/drm/*",
+    "sys/devices/platform/amdgpu_xcp*/drm/*",
+    f"{NVIDIA_PROC}/gpus/*",
+    "dev",
+)
+_DEVICE_NODES = (
+    *("dev/nvidia[0-9]*", "dev/nvidiactl", "dev/nvidia-uvm*", "dev/nvidia-modeset"),
+    *("dev/kfd", "dev/dri/card*", "dev/dri/renderD*"),
+)
+
+_SCRUBBERS: dict[str, Callable[[str], str]] = {
+    NVIDIA_XML: nvidia_xml.essential_elements,
+    NVIDIA_TOPO: nvidia_topo.essential_lines,
+    LSPCI: essential_lines,
+    # The rest of this file names the host that built the module.
+    f"{NVIDIA_PROC}/version": lambda text: "".join(re.findall(r"\ANVRM version:[^(\n]*", text)),
+}
+
+# Where the top folder of a capture belongs, by an entry that it holds.
+_MOUNTS = {
+    **dict.fromkeys(("sys", "proc", "etc", "dev", NVIDIA_XML, NVIDIA_TOPO, LSPCI, VERSION_FILE), ""),
+    **dict.fromkeys(("bus", "class", "devices"), "sys"),
+    "topology": "sys/class/kfd/kfd",
+    "nodes": "sys/class/kfd/kfd/topology",
+}
+_MAX_WRAPPING_FOLDERS = 8
+
+
+def locate(tree: FileTree) -> tuple[str, str]:
+    """The folder of `tree` that holds the capture, and where on a machine that folder was."""
+    folder = ""
+    for _ in range(_MAX_WRAPPING_FOLDERS):
+        names = [name for name in tree.names(folder) if not name.startswith((".", "__MACOSX"))]
+        # A real /sys has a `dev` too.
+        if {"bus", "devices"} <= set(names):
+            return folder, "sys"
+        for entry, mount in _MOUNTS.items():
+            if entry in names:
+                return folder, mount
+        if len(names) != 1:
+            break
+        folder = tree.resolve(names[0], folder)
+    raise CaptureError(f"it holds no sys/, proc/ or {NVIDIA_XML}; save a snapshot with `gpuyard snapshot`")
+
+
+def collect(tree: FileTree) -> Snapshot:
+    """Copy what a scan reads out of a machine's root folder or a capture of it."""
+    tree = MountedTree(tree, *locate(tree))
+    snapshot = Snapshot()
+    seen = snapshot.add_link
+    size = 0
+    for entry in (entry for pattern in _FILES for entry in tree.glob(pattern, seen=seen)):
+        real = tree.resolve(entry, seen=seen)
+        if (data := tree.bytes_at(real)) is not None:
+            size += len(data)
+            if size > MAX_ARCHIVE_BYTES:
+                raise CaptureError(f"its files pass the limit of {MAX_ARCHIVE_BYTES >> 20} MiB in all")
+            scrub = _SCRUBBERS.get(entry)
+            snapshot.add_file(real, scrub(decode(data)).encode() if scrub else data)
+    for entry in (entry for pattern in _FOLDERS for entry in tree.glob(pattern, seen=seen)):
+        if (real := tree.resolve(entry, seen=seen)) not in snapshot.files:
+            snapshot.add_folder(real)
+    for entry in (entry for pattern in _DEVICE_NODES for entry in tree.glob(pattern, seen=seen)):
+        snapshot.add_file(tree.resolve(entry, seen=seen), b"")
+    for entry in (entry for pattern in _NAMING_LINKS for entry in tree.glob(pattern, seen=seen)):
+        if target := tree.link_at(entry):
+            leads_to = posixpath.normpath(posixpath.join(posixpath.dirname(entry), target))
+            snapshot.add_link(
+                entry, posixpath.basename(target) if leads_to.startswith(("/", "..")) else target
+            )
+    _check_version(snapshot)
+    return snapshot
+
+
+def mark_version(snapshot: Snapshot) -> None:
+    snapshot.add_file(VERSION_FILE, f"{FORMAT_VERSION}\n".encode())
+
+
+def _check_version(snapshot: Snapshot) -> None:
+    version = snapshot.text(VERSION_FILE)
+    if version not in (None, str(FORMAT_VERSION)):
+        raise CaptureError(
+            f"it is in snapshot format {version[:20]}, and this gpuyard reads {FORMAT_VERSION}; "
+            "upgrade gpuyard"
+        )

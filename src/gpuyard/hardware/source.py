@@ -1,0 +1,83 @@
+"""From a SOURCE, or from this machine, to a snapshot and its inventory."""
+
+import re
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from gpuyard.hardware import nvidia_topo, nvidia_xml
+from gpuyard.hardware.archive import MAX_ARCHIVE_BYTES, is_archive, read_archive
+from gpuyard.hardware.interpret import interpret
+from gpuyard.hardware.inventory import Inventory
+from gpuyard.hardware.nvml_process import query_nvml
+from gpuyard.hardware.snapshot import LSPCI, NVIDIA_TOPO, NVIDIA_XML, Snapshot, collect, locate, mark_version
+from gpuyard.hardware.tree import MAX_FILE_BYTES, FileTree, FolderTree, MemoryTree, decode, oversized
+from gpuyard.hardware.umockdev import is_umockdev, read_umockdev
+from gpuyard.model.errors import CaptureError
+
+STANDARD_INPUT = "-"
+
+_TERMINAL_CODES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x06\x0e-\x19]")
+
+
+@dataclass(frozen=True)
+class Scan:
+    snapshot: Snapshot
+    inventory: Inventory
+    dev_folder: Path | None
+    """Where the device nodes are: /dev, or the dev/ of a snapshot folder."""
+
+
+def scan(source: str | None) -> Scan:
+    """Read `source`, or this machine if it is None."""
+    if source is None:
+        snapshot = _collect_this_machine()
+        return Scan(snapshot, interpret(snapshot), Path("/dev"))
+    try:
+        tree = _open(source)
+        snapshot = collect(tree)
+        inventory = interpret(snapshot)
+    except CaptureError as error:
+        raise CaptureError(f"{source}: {error}") from error
+    except OSError as error:
+        raise CaptureError(f"{source}: {error.strerror}; check the path and its permissions") from error
+    mark_version(snapshot)
+    has_nodes = isinstance(tree, FolderTree) and inventory.device_nodes is not None
+    return Scan(snapshot, inventory, Path(source, locate(tree)[0], "dev").resolve() if has_nodes else None)
+
+
+def _collect_this_machine() -> Snapshot:
+    # NVML comes first, since starting it is what creates NVIDIA's device nodes.
+    report, matrix = query_nvml()
+    snapshot = collect(FolderTree(Path("/")))
+    snapshot.add_file(NVIDIA_XML, report.encode())
+    if matrix:
+        snapshot.add_file(NVIDIA_TOPO, matrix.encode())
+    mark_version(snapshot)
+    return snapshot
+
+
+def _open(source: str) -> FileTree:
+    if source == STANDARD_INPUT:
+        data = sys.stdin.buffer.read(MAX_ARCHIVE_BYTES + 1)
+    elif source and Path(source).is_dir():
+        return FolderTree(Path(source))
+    else:
+        with open(source, "rb") as file:
+            data = file.read(MAX_ARCHIVE_BYTES + 1)
+    if is_archive(data):
+        return read_archive(data)
+    if len(data) > MAX_FILE_BYTES:
+        raise oversized("it")
+    text = _TERMINAL_CODES.sub("", decode(data))
+    if not text.strip():
+        raise CaptureError("it is empty; save the output of `lspci -Dnnk` or `nvidia-smi -q -x`")
+    if _CONTROL_CHARACTERS.search(text):
+        raise CaptureError("it is binary, and neither text nor a tar archive; unpack it, or save it as UTF-8")
+    if is_umockdev(text):
+        return read_umockdev(text)
+    tree = MemoryTree()
+    name = NVIDIA_XML if nvidia_xml.is_report(text) else NVIDIA_TOPO if nvidia_topo.is_matrix(text) else LSPCI
+    tree.add_file(name, text.encode())
+    return tree

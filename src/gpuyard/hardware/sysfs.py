@@ -1,0 +1,66 @@
+"""PCI functions and DRM nodes, from a snapshot's sys/."""
+
+import posixpath
+import re
+
+from gpuyard.hardware.numbers import decimal, hexadecimal
+from gpuyard.hardware.pci import PciFunction, link_generation, parse_address
+from gpuyard.hardware.snapshot import PCI_DEVICES, Snapshot
+
+_DRM_NODE = re.compile(r"(card|renderD)[0-9]+")
+
+
+def read_functions(snapshot: Snapshot) -> list[PciFunction]:
+    return [
+        _read_function(snapshot, address, f"{PCI_DEVICES}/{name}")
+        for name in snapshot.names(PCI_DEVICES)
+        if (address := parse_address(name))
+    ]
+
+
+def _read_function(snapshot: Snapshot, address: str, folder: str) -> PciFunction:
+    def attribute(name: str) -> str:
+        return snapshot.text(f"{folder}/{name}") or ""
+
+    def hex_id(name: str, shift: int = 0) -> str | None:
+        number = hexadecimal(attribute(name))
+        return None if number is None else f"{number >> shift:04x}"
+
+    uevent_driver = re.search(r"^DRIVER=(\S+)", attribute("uevent"), re.MULTILINE)
+    return PciFunction(
+        address=address,
+        vendor_id=hex_id("vendor"),
+        device_id=hex_id("device"),
+        subsystem_id=hex_id("subsystem_device"),
+        class_id=hex_id("class", shift=8),
+        driver=snapshot.link_name(f"{folder}/driver") or (uevent_driver[1] if uevent_driver else None),
+        numa_node=decimal(attribute("numa_node")),
+        iommu_group=decimal(snapshot.link_name(f"{folder}/iommu_group")),
+        total_vfs=decimal(attribute("sriov_totalvfs")),
+        physical_function=parse_address(snapshot.link_name(f"{folder}/physfn") or ""),
+        upstream=_upstream(snapshot.resolve(folder)),
+        link_generation=link_generation(attribute("max_link_speed")),
+        link_width=decimal(attribute("current_link_width")) or None,
+    )
+
+
+def _upstream(real: str) -> tuple[str, ...] | None:
+    """The folders above a device, such as `pci0000:00/0000:00:03.0`, are its root bus and bridges."""
+    found = re.search(r"/pci([0-9a-f]{4,}:[0-9a-f]{2}(?:/.+)?)$", posixpath.dirname(real))
+    return tuple(found[1].split("/")) if found else None
+
+
+def drm_nodes(snapshot: Snapshot) -> dict[str, list[str]]:
+    """The nodes under /dev/dri of each PCI address, and of each of AMD's partition devices."""
+    owners = {
+        posixpath.basename(entry): entry.split("/")[-3]
+        for pattern in (f"{PCI_DEVICES}/*/drm/*", "sys/devices/platform/amdgpu_xcp*/drm/*")
+        for entry in snapshot.glob(pattern)
+    }
+    for name in snapshot.names("sys/class/drm"):
+        if owner := snapshot.link_name(f"sys/class/drm/{name}/device"):
+            owners.setdefault(name, owner)
+    nodes: dict[str, list[str]] = {}
+    for name in sorted(filter(_DRM_NODE.fullmatch, owners)):
+        nodes.setdefault(owners[name], []).append(f"dri/{name}")
+    return nodes
