@@ -1,0 +1,179 @@
+"""The small program that runs one attempt, outlives the server, and keeps the exit status.
+
+usage: python -I -S shepherd.py SPOOL CONTROL_FD [LOCK_FD...] < launch.json
+
+It is a subreaper, so every process that the job starts stays its descendant, daemons too. It ends
+only when all of them have, and the GPUs' locks end with it. It imports nothing of gpuyard's, so an
+upgrade can't change it under a running job. gpuyard.model.spool describes its files.
+"""
+
+import ctypes
+import errno
+import json
+import os
+import select
+import signal
+import sys
+import time
+
+_STATUS_VERSION = 1
+_STATUS_BYTES = 256
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
+_KILL_INTERVAL_S = 0.1
+
+_prctl = ctypes.CDLL(None).prctl
+
+
+def _write_status(file: int, **facts: object) -> None:
+    # The same length each time: the last write must succeed even if the job has filled the disk.
+    os.pwrite(file, json.dumps({"version": _STATUS_VERSION, **facts}).encode().ljust(_STATUS_BYTES), 0)
+
+
+def _become(command: list[str], cwd: str, environment: dict[str, str], umask: int, outputs: list[int]) -> int:
+    """Turn this child into the job. Returns a shell's exit status if that fails."""
+    os.setsid()
+    _prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)
+    for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}:
+        signal.signal(number, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    for target, file in enumerate((os.open(os.devnull, os.O_RDONLY), *outputs)):
+        os.dup2(file, target)
+    os.umask(umask)
+    try:
+        os.chdir(cwd)
+    except OSError as error:
+        os.write(2, os.fsencode(f"gpuyard: can't enter {cwd}: {error.strerror}\n"))
+        return 1
+    try:
+        try:
+            os.execvpe(command[0], command, environment)
+        except OSError as error:
+            if error.errno != errno.ENOEXEC:
+                raise
+            # A shell runs a script that has no #! line.
+            os.execve("/bin/sh", ["sh", "-c", 'exec "$@"', "sh", *command], environment)
+    except OSError as error:
+        missing = error.errno == errno.ENOENT
+        why = _why_missing(command[0]) if missing else error.strerror
+        os.write(2, os.fsencode(f"gpuyard: can't run {command[0]}: {why}\n"))
+        return 127 if missing else 126
+
+
+def _why_missing(program: str) -> str:
+    if "/" not in program or not os.access(program, os.R_OK):
+        return "command not found"
+    with open(program, "rb") as script:
+        if script.readline(256).endswith(b"\r\n"):
+            return "it has Windows line endings (CRLF); convert it with dos2unix"
+    return "the interpreter that it names was not found"
+
+
+def _descendants() -> list[int]:
+    children: dict[int, list[int]] = {}
+    for name in filter(str.isdigit, os.listdir("/proc")):
+        try:
+            with open(f"/proc/{name}/stat", "rb") as stat:
+                # The name, in brackets, may itself hold brackets and spaces.
+                parent = int(stat.read().rpartition(b")")[2].split()[1])
+        except (OSError, IndexError):
+            continue
+        children.setdefault(parent, []).append(int(name))
+    family = [os.getpid()]
+    for pid in family:
+        family += children.pop(pid, ())
+    return family[1:]
+
+
+def _signal_all(number: int) -> None:
+    for pid in _descendants():
+        try:
+            os.kill(pid, number)
+        except OSError:
+            continue
+
+
+def _reap() -> tuple[dict[int, int], bool]:
+    """The wait status of each child that has ended, and whether any child remains."""
+    ended: dict[int, int] = {}
+    while True:
+        try:
+            pid, status = os.waitpid(-1, os.WNOHANG)
+        except ChildProcessError:
+            return ended, False
+        if not pid:
+            return ended, True
+        ended[pid] = status
+
+
+def _watch(job: int, control: int, wakeup: int, grace_s: float) -> tuple[int, bool]:
+    """Wait until no process is left. Returns the job's wait status, and whether it was cancelled."""
+    events = select.poll()
+    for file in (control, wakeup):
+        events.register(file, select.POLLIN)
+    status, cancelled, kill_at = None, False, None
+    to_send: list[int] = []
+    while True:
+        ended, any_left = _reap()
+        if status is None and job in ended:
+            status = ended[job]
+            # What a job leaves behind would keep using GPUs that now go to the next job.
+            to_send.append(signal.SIGTERM)
+        if status is not None and not any_left:
+            return status, cancelled
+        if to_send and kill_at is None:
+            kill_at = time.monotonic() + grace_s
+        remaining = None if kill_at is None else kill_at - time.monotonic()
+        if remaining is not None and remaining <= 0:
+            to_send, remaining = [signal.SIGKILL], _KILL_INTERVAL_S
+        while to_send:
+            _signal_all(to_send.pop(0))
+        for file, _ in events.poll(None if remaining is None else remaining * 1000):
+            numbers = os.read(file, 256)
+            cancelled |= file == control and status is None
+            to_send += [number for number in numbers if number != signal.SIGCHLD]
+
+
+def main() -> None:
+    spool, (control, *locks) = sys.argv[1], map(int, sys.argv[2:])
+    launch = json.load(sys.stdin)
+    for file in (control, *locks):
+        os.set_inheritable(file, False)
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+    wakeup, notify = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    signal.set_wakeup_fd(notify, warn_on_full_buffer=False)
+    for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, lambda *_: None)
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+
+    def create(name: str, flags: int = 0) -> int:
+        return os.open(os.path.join(spool, name), os.O_WRONLY | os.O_CREAT | flags, 0o600)
+
+    stdout = create("stdout", os.O_APPEND)
+    stderr = stdout if launch["merge_output"] else create("stderr", os.O_APPEND)
+    status_file = create("status")
+    _write_status(status_file)
+    if (job := os.fork()) == 0:
+        code = 126
+        try:
+            code = _become(
+                launch["command"], launch["cwd"], launch["environment"], launch["umask"], [stdout, stderr]
+            )
+        finally:
+            os._exit(code)
+
+    status, cancelled = _watch(job, control, wakeup, launch["grace_s"])
+    code = os.waitstatus_to_exitcode(status)
+    killed_by = -code if code < 0 else None
+    _write_status(
+        status_file, exit_status=128 + killed_by if killed_by else code, signal=killed_by, cancelled=cancelled
+    )
+    # The locks go first, so that they are free when the server sees the FIFO close.
+    for file in (*locks, control):
+        os.close(file)
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main()

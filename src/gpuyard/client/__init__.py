@@ -1,0 +1,1 @@
+"""Finding a server and talking to it, with the standard library only."""

@@ -1,0 +1,80 @@
+"""Reaching the server of a home, and starting it if there is none."""
+
+import fcntl
+import os
+import socket
+import sys
+import time
+
+from gpuyard.client.http import TIMEOUT_S
+from gpuyard.model.errors import GpuyardError
+from gpuyard.model.home import Home
+from gpuyard.model.peers import peer_uid, user_name
+from gpuyard.model.settings import ATTEMPT_VARIABLE, HOME_VARIABLE, SNAPSHOT_VARIABLE
+
+READY = "ready"
+POLL_S = 0.02
+
+
+def connect(home: Home) -> socket.socket | None:
+    """None if no server listens."""
+    connection = socket.socket(socket.AF_UNIX)
+    try:
+        with home.socket_address() as address:
+            connection.connect(address)
+    except (FileNotFoundError, NotADirectoryError, ConnectionRefusedError):
+        connection.close()
+        return None
+    except OSError as error:
+        connection.close()
+        raise GpuyardError(f"can't reach {home.socket}: {error.strerror}; check {HOME_VARIABLE}") from error
+    # A job's environment is about to go down this socket.
+    if (owner := peer_uid(connection)) != os.geteuid():
+        connection.close()
+        raise GpuyardError(
+            f"the server in {home.path} belongs to {user_name(owner)}; set {HOME_VARIABLE} to your own"
+        )
+    connection.settimeout(TIMEOUT_S)
+    return connection
+
+
+def connect_or_start(home: Home, snapshot: str | None) -> socket.socket:
+    if connection := connect(home):
+        return connection
+    home.prepare()
+    # Of many clients that arrive together, one starts the server.
+    with open(os.open(home.start_lock, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        deadline = time.monotonic() + TIMEOUT_S
+        while not (connection := connect(home)):
+            if time.monotonic() > deadline:
+                raise GpuyardError(f"the server in {home.path} runs but does not answer; see {home.log}")
+            if home.has_server():
+                time.sleep(POLL_S)
+            else:
+                _start(home, snapshot)
+    return connection
+
+
+def _start(home: Home, snapshot: str | None) -> None:
+    import subprocess  # Only this rare path pays for the import.
+
+    environment = {**os.environ, HOME_VARIABLE: str(home.path), SNAPSHOT_VARIABLE: snapshot or ""}
+    environment.pop(ATTEMPT_VARIABLE, None)
+    server = subprocess.Popen(
+        [sys.executable, "-P", "-m", "gpuyard", "serve", "--on-demand"],
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        cwd="/",
+        env=environment,
+        start_new_session=True,
+    )
+    assert server.stdout is not None
+    # The server moves its output to its log once it is ready; until then, errors come here.
+    with server.stdout as output:
+        last_line = os.fsdecode(output.read()).strip().rpartition("\n")[2]
+    if last_line != READY:
+        server.wait()
+        if not home.has_server():
+            raise GpuyardError(last_line.removeprefix("gpuyard: ") or "the server died; try `gpuyard serve`")

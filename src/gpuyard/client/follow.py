@@ -1,0 +1,86 @@
+"""Following a job's output to its end, through restarts of the server."""
+
+import base64
+import time
+from collections.abc import Callable
+
+from gpuyard.client import embedded
+from gpuyard.client.connection import Client, Json
+from gpuyard.client.http import ServerGoneError, exchange
+from gpuyard.model.errors import GpuyardError
+from gpuyard.model.jobs import ACTIVE_STATES
+from gpuyard.model.spool import STREAMS, Spool, Stream
+
+_WAIT_S = 30
+_POLL_S = 0.1
+# Time for whoever stopped the server to start it again, with options of their own.
+_RESTART_GRACE_S = 5
+_REMOTE_PATIENCE_S = 60
+
+
+class Follower:
+    def __init__(self, client: Client, job: Json, write: Callable[[Stream, bytes], None]) -> None:
+        self.job = job
+        self._client = client
+        self._write = write
+        self._offsets = dict.fromkeys(STREAMS, 0)
+
+    def catch_up(self) -> None:
+        """Write what there is so far."""
+        while self._take(self._client.request("GET", self._path(wait_s=0))):
+            pass
+
+    def follow(self) -> Json:
+        """Write all output, and return the job once it has ended."""
+        last_answer = time.monotonic()
+        while True:
+            try:
+                answer = self._poll()
+            except ServerGoneError as error:
+                if not self._client.remote:
+                    self._outlast_stop()
+                elif time.monotonic() - last_answer > _REMOTE_PATIENCE_S + _WAIT_S:
+                    raise GpuyardError(
+                        f"{error}. Job {self.job['id']} may go on; see `gpuyard logs`"
+                    ) from error
+                time.sleep(_POLL_S)
+                continue
+            last_answer = time.monotonic()
+            if not self._take(answer) and self.job["state"] not in ACTIVE_STATES:
+                return self.job
+
+    def _path(self, wait_s: int) -> str:
+        offsets = "&".join(f"{stream}={offset}" for stream, offset in self._offsets.items())
+        return f"/v1/jobs/{self.job['id']}/output?{offsets}&state={self.job['state']}&wait={wait_s}"
+
+    def _poll(self) -> Json:
+        if self._client.remote:
+            return self._client.request_once("GET", self._path(_WAIT_S))
+        if not (connection := embedded.connect(self._client.home)):
+            raise ServerGoneError
+        with connection:
+            answer: Json = exchange(connection, "GET", self._path(_WAIT_S), None, {})
+        return answer
+
+    def _take(self, answer: Json) -> bool:
+        self.job = answer["job"]
+        return self._emit({stream: base64.b64decode(answer[stream]) for stream in STREAMS})
+
+    def _emit(self, chunks: dict[Stream, bytes]) -> bool:
+        for stream, chunk in chunks.items():
+            self._offsets[stream] += len(chunk)
+            if chunk:
+                self._write(stream, chunk)
+        return any(chunks.values())
+
+    def _outlast_stop(self) -> None:
+        """A running job needs no server, so none is started before the job has ended."""
+        home = self._client.home
+        spool = Spool(home.spool, self.job["id"], self.job["attempt"] or 1)
+        grace_ends = time.monotonic() + _RESTART_GRACE_S
+        while not home.has_server():
+            if not self._emit({stream: spool.read(stream, self._offsets[stream]) for stream in STREAMS}):
+                if not spool.has_shepherd() and time.monotonic() > grace_ends:
+                    embedded.connect_or_start(home, self._client.snapshot).close()
+                    return
+                time.sleep(_POLL_S)

@@ -1,0 +1,52 @@
+"""Reaching the server that GPUYARD_SERVER names."""
+
+import socket
+import ssl
+from urllib.parse import urlsplit
+
+from gpuyard.client.http import TIMEOUT_S, ServerGoneError
+from gpuyard.model.errors import GpuyardError
+from gpuyard.model.settings import SERVER_VARIABLE, TOKEN_VARIABLE
+
+_CONNECT_TIMEOUT_S = 10
+
+
+class Remote:
+    def __init__(self, address: str, token: str) -> None:
+        try:
+            self._url = urlsplit(address if "://" in address else f"http://{address}")
+            self._port = self._url.port or {"http": 80, "https": 443}.get(self._url.scheme)
+        except ValueError:
+            self._port = None
+        if (
+            not self._port
+            or not self._url.hostname
+            or self._url.scheme not in ("http", "https")
+            or " " in address
+        ):
+            raise GpuyardError(f"{SERVER_VARIABLE} is {address}; give a URL such as http://127.0.0.1:8750")
+        if not token or not token.isascii() or not token.isprintable():
+            raise GpuyardError(
+                f"{SERVER_VARIABLE} needs {TOKEN_VARIABLE}; make one with `gpuyard token create`"
+            )
+        self.prefix = self._url.path.rstrip("/")
+        self.headers = {"Host": self._url.netloc, "Authorization": f"Bearer {token}"}
+
+    def connect(self) -> socket.socket:
+        try:
+            connection = socket.create_connection((self._url.hostname, self._port or 0), _CONNECT_TIMEOUT_S)
+            if self._url.scheme == "https":
+                connection = ssl.create_default_context().wrap_socket(
+                    connection, server_hostname=self._url.hostname
+                )
+            elif not connection.getpeername()[0].startswith("127.") and connection.getpeername()[0] != "::1":
+                connection.close()
+                raise GpuyardError(
+                    f"the token would reach {self._url.netloc} unencrypted; use https or an SSH tunnel"
+                )
+        except (OSError, UnicodeError) as error:
+            raise ServerGoneError(
+                f"can't reach {self._url.netloc}: {error}; check {SERVER_VARIABLE}"
+            ) from error
+        connection.settimeout(TIMEOUT_S)
+        return connection
