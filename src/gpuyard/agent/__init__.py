@@ -1,0 +1,1 @@
+"""Offering a node's GPUs to Kubernetes."""

@@ -1,0 +1,1 @@
+"""The `gpuyard` command: parse arguments, call the layers below, print."""

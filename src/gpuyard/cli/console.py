@@ -1,0 +1,47 @@
+"""Printing. Whatever comes from a user or a capture is shown as text, never as markup or terminal codes."""
+
+import json
+import logging
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Annotated
+
+import typer
+from rich.cells import cell_len, set_cell_size
+
+from gpuyard.model.spool import Stream
+from gpuyard.model.text import printable
+
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, for programs.")]
+
+
+def say(message: str) -> None:
+    print(f"gpuyard: {printable(message)}", file=sys.stderr, flush=True)
+
+
+def say_if_pretend(snapshot: str | None) -> None:
+    if snapshot:
+        say(f"simulated hardware: the snapshot {snapshot} stands in for this machine")
+
+
+def print_json(value: object) -> None:
+    print(json.dumps(value, indent=2))
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """None is shown as a dash. Rows are never wrapped, so that they can be searched with grep."""
+    cells = [header, *(["-" if cell is None else printable(str(cell)) for cell in row] for row in rows)]
+    widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        print("  ".join(map(set_cell_size, row, widths)).rstrip())
+
+
+def write_output(stream: Stream, chunk: bytes) -> None:
+    """A job's own output, byte for byte."""
+    with open(1 if stream == "stdout" else 2, "wb", closefd=False) as file:
+        file.write(chunk)
+
+
+def log_to_stderr() -> None:
+    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S", level=logging.WARNING)
+    logging.getLogger("gpuyard").setLevel(logging.INFO)

@@ -1,0 +1,53 @@
+"""The command's entry point, and the one place where an error becomes a line and an exit status."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from gpuyard import __version__
+from gpuyard.cli import agent, demo, jobs, run, scan, server, tokens
+from gpuyard.cli.console import say
+from gpuyard.model.errors import GpuyardError
+
+app = typer.Typer(
+    no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
+)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"gpuyard {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def gpuyard(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """From a bare PCI card to a running job, for NVIDIA, AMD and Intel GPUs.
+
+    Example: gpuyard demo
+    """
+
+
+app.command()(scan.scan)
+app.command()(scan.snapshot)
+# Everything from the command's first word on belongs to the job, with or without `--`.
+app.command(context_settings={"allow_interspersed_args": False})(run.run)
+for command in (jobs.jobs, jobs.logs, jobs.cancel, server.serve, server.stop, agent.agent, demo.demo):
+    app.command()(command)
+app.add_typer(tokens.app, name="token")
+
+
+def main() -> None:
+    try:
+        app(prog_name="gpuyard")
+    except GpuyardError as error:
+        say(str(error))
+        sys.exit(1)
+    except OSError as error:
+        say(f"{error.filename}: {error.strerror}" if error.filename else str(error))
+        sys.exit(1)

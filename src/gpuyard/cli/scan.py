@@ -1,0 +1,98 @@
+"""`gpuyard scan` and `gpuyard snapshot`."""
+
+import os
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from gpuyard.cli.console import AsJson, print_json, say, say_if_pretend
+from gpuyard.cli.tables import print_inventory, print_topology
+from gpuyard.model.errors import CaptureError, GpuyardError
+from gpuyard.model.settings import pretend_source
+from gpuyard.model.text import counted
+
+if TYPE_CHECKING:
+    from gpuyard.hardware.source import Scan
+
+
+def scan_machine() -> "Scan":
+    """This machine, or the capture that stands in for it."""
+    from gpuyard.hardware import source
+
+    pretend = pretend_source()
+    result = source.scan(pretend)
+    say_if_pretend(pretend)
+    return result
+
+
+def scan(
+    source: Annotated[
+        str | None,
+        typer.Argument(
+            help="Saved output of lspci or `nvidia-smi -q -x`, a snapshot, or - for standard input.",
+            show_default="this machine",
+        ),
+    ] = None,
+    as_json: AsJson = False,
+    topology: Annotated[bool, typer.Option("--topology", help="Show the links between GPUs.")] = False,
+) -> None:
+    """List the GPUs of this machine, or of a saved capture. No driver is needed.
+
+    Example: ssh gpu01 lspci -Dnnk | gpuyard scan -
+    """
+    from gpuyard.hardware.source import scan as scan_source
+
+    inventory = (scan_machine() if source is None else scan_source(source)).inventory
+    if as_json:
+        print_json(inventory.to_json())
+    elif topology:
+        print_topology(inventory)
+    else:
+        print_inventory(inventory)
+    sys.stdout.flush()
+    for note in inventory.notes:
+        say(f"note: {note}")
+
+
+def snapshot(
+    file: Annotated[Path, typer.Argument(help="The archive to write: .tar.gz, .tar, .tar.xz or .tar.bz2.")],
+    force: Annotated[
+        bool, typer.Option("--force", help="Replace FILE even if it is not a snapshot.")
+    ] = False,
+) -> None:
+    """Save what a scan reads, without host names or serial numbers.
+
+    Example: gpuyard snapshot gpu01.tar.gz
+    """
+    from gpuyard.hardware.archive import write_archive
+
+    if os.path.exists(file) and not os.path.isfile(file):
+        raise GpuyardError(f"{file} is not a regular file; name one, such as snapshot.tar.gz")
+    if os.path.exists(file) and not force and not _is_replaceable(file):
+        raise GpuyardError(f"{file} exists and is not a snapshot; choose another name, or add --force")
+    result = scan_machine()
+    partial = file.with_name(f".{file.name}.{os.getpid()}")
+    try:
+        with partial.open("xb") as output:
+            output.write(write_archive(result.snapshot, file.name))
+        partial.replace(file)
+    except OSError as error:
+        if os.path.exists(partial):
+            partial.unlink()
+        raise GpuyardError(f"can't write {file}: {error.strerror}; choose another place") from error
+    say(f"saved a snapshot with {counted(len(result.inventory.gpus), 'GPU')} to {file}")
+
+
+def _is_replaceable(file: Path) -> bool:
+    from gpuyard.hardware.archive import MAX_ARCHIVE_BYTES, read_archive
+    from gpuyard.hardware.snapshot import VERSION_FILE
+
+    try:
+        size = file.stat().st_size
+        return size == 0 or (
+            size <= MAX_ARCHIVE_BYTES and VERSION_FILE in read_archive(file.read_bytes()).files
+        )
+    except (CaptureError, OSError):
+        return False

@@ -1,0 +1,1 @@
+"""The Kubernetes client and the names of labels and resources."""

@@ -1,0 +1,64 @@
+"""The Kubernetes API, with its failures turned into messages."""
+
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+import httpx2
+import yaml
+from lightkube import ApiError, Client, ConfigError, KubeConfig
+from lightkube.models.meta_v1 import ObjectMeta
+from lightkube.resources.core_v1 import Node
+
+from gpuyard.model.errors import GpuyardError
+
+_FIELD_MANAGER = "gpuyard-agent"
+_REMEDIES = {
+    401: "check the kubeconfig's credentials",
+    403: "the agent needs `get` and `patch` on nodes",
+    404: "`kubectl get nodes` lists their names",
+}
+
+
+class KubeError(GpuyardError):
+    """The API server refused, or could not be reached."""
+
+
+class Cluster:
+    def __init__(self, kubeconfig: Path | None) -> None:
+        try:
+            self._client = Client(KubeConfig.from_file(kubeconfig) if kubeconfig else KubeConfig.from_env())
+        except (ConfigError, OSError) as error:
+            raise KubeError(f"can't use the kubeconfig: {error}; check --kubeconfig") from error
+        # lightkube does not check a kubeconfig's shape, and fails in whatever way follows from it.
+        except (yaml.YAMLError, AttributeError, KeyError, TypeError, ValueError) as error:
+            raise KubeError(
+                f"{kubeconfig or 'the default file'} is not a whole kubeconfig; check --kubeconfig"
+            ) from error
+
+    def set_node_labels(self, name: str, labels: Mapping[str, str]) -> None:
+        """Make `labels` this agent's whole set on the node.
+
+        Server-side apply remembers whose each label is: those that the agent set before and leaves
+        out now are removed, and those of others stay.
+        """
+        if not re.fullmatch(r"[a-z0-9]([-.a-z0-9]*[a-z0-9])?", name):
+            raise KubeError(f"'{name}' is not a node's name; {_REMEDIES[404]}")
+        with _explained(f"label the node {name}"):
+            metadata = self._client.get(Node, name).metadata
+            assert metadata is not None
+            # Without the uid, applying to a node that has just been deleted would create it.
+            wanted = Node(metadata=ObjectMeta(name=name, uid=metadata.uid, labels=dict(labels)))
+            self._client.apply(wanted, field_manager=_FIELD_MANAGER, force=True)
+
+
+@contextmanager
+def _explained(action: str) -> Iterator[None]:
+    try:
+        yield
+    except ApiError as error:
+        remedy = _REMEDIES.get(error.status.code or 0, "see the API server's log")
+        raise KubeError(f"can't {action}: {error.status.message}; {remedy}") from error
+    except (httpx2.HTTPError, httpx2.InvalidURL, ConfigError, ValueError) as error:
+        raise KubeError(f"can't {action}: {error}; check the kubeconfig and the API server") from error
