@@ -77,6 +77,8 @@ def open_database(path: Path) -> sqlite3.Connection:
         connection.executescript(
             "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA foreign_keys = ON"
         )
+        # What is erased, such as an ended job's environment, must not linger in free pages.
+        connection.execute("PRAGMA secure_delete = ON")
         for number, script in enumerate(MIGRATIONS[version:], version + 1):
             connection.executescript(f"BEGIN IMMEDIATE; {script} PRAGMA user_version = {number}; COMMIT")
     except sqlite3.Error as error:

@@ -4,6 +4,7 @@ import os
 import sys
 
 from gpuyard.model.errors import GpuyardError
+from gpuyard.model.settings import SERVER_VARIABLE, TOKEN_VARIABLE
 
 
 def caller_context() -> dict[str, object]:
@@ -13,7 +14,10 @@ def caller_context() -> dict[str, object]:
         raise GpuyardError("the current folder has been deleted; change to one that exists") from None
     umask = os.umask(0)
     os.umask(umask)
-    environment = dict(os.environ)
+    # A job's environment is stored, and a token must not be. The job runs beside the server's socket anyway.
+    environment = {
+        name: value for name, value in os.environ.items() if name not in (SERVER_VARIABLE, TOKEN_VARIABLE)
+    }
     if os.isatty(1):
         # The job writes to a file, where Python would hold its lines back.
         environment.setdefault("PYTHONUNBUFFERED", "1")

@@ -3,6 +3,7 @@
 import json
 import socket
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from gpuyard.model.errors import GpuyardError
@@ -24,8 +25,7 @@ def exchange(
         [f"{method} {target} HTTP/1.0\r\n", *(f"{name}: {value}\r\n" for name, value in fields.items())]
     )
     try:
-        connection.sendall(f"{head}\r\n".encode() + payload)
-        response = b"".join(iter(lambda: connection.recv(1 << 20), b""))
+        response = _send_and_receive(connection, f"{head}\r\n".encode() + payload)
         status = int(response[9:12])
         answer = json.loads(response.partition(b"\r\n\r\n")[2])
     except (OSError, ValueError) as error:
@@ -34,3 +34,14 @@ def exchange(
         return answer
     message = answer.get("error") if isinstance(answer, dict) else None
     raise (ServerGoneError if status == 503 else GpuyardError)(message or f"the server answered {status}")
+
+
+def _send_and_receive(connection: socket.socket, request: bytes) -> bytes:
+    # A server that refuses a request by its head answers, and hangs up, while the body is on its way.
+    with suppress(ConnectionError):
+        connection.sendall(request)
+    parts = []
+    with suppress(ConnectionError):
+        while part := connection.recv(1 << 20):
+            parts.append(part)
+    return b"".join(parts)

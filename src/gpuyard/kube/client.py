@@ -32,7 +32,7 @@ class Cluster:
         except (ConfigError, OSError) as error:
             raise KubeError(f"can't use the kubeconfig: {error}; check --kubeconfig") from error
         # lightkube does not check a kubeconfig's shape, and fails in whatever way follows from it.
-        except (yaml.YAMLError, AttributeError, KeyError, TypeError, ValueError) as error:
+        except (yaml.YAMLError, AssertionError, AttributeError, KeyError, TypeError, ValueError) as error:
             raise KubeError(
                 f"{kubeconfig or 'the default file'} is not a whole kubeconfig; check --kubeconfig"
             ) from error

@@ -122,6 +122,10 @@ async def read_output(
             raise HTTPException(503, "the server is stopping")
         # The state was read first: if it says ended, this is the last of the output.
         spool = Spool(service.spool, job, view["attempt"] or 0)
+        if view["exit_status"] is not None and not spool.was_started():
+            raise NotFoundError(
+                f"the output of job {job} has been discarded; see keep_output_days in config.toml"
+            )
         chunks = {stream: spool.read(stream, offsets[stream]) for stream in STREAMS}
         remaining = deadline - time.monotonic()
         if any(chunks.values()) or view["state"] != state or state not in ACTIVE_STATES or remaining <= 0:
