@@ -1,0 +1,41 @@
+PYTHON ?= python3
+BIN := .venv/bin
+# Outside the checkout, so that clones share one download; named by the script, so that a change fetches anew.
+export GPUYARD_LAB_TOOLS ?= $(HOME)/.cache/gpuyard-lab-$(firstword $(shell cksum tests/lab/fetch-tools.sh))
+
+.PHONY: demo test lint proto lock
+
+demo: .venv/.runtime
+	$(BIN)/gpuyard demo
+
+test: lint
+	bash scripts/install-test-programs.sh "$(GPUYARD_LAB_TOOLS)"
+	$(BIN)/pytest $(PYTEST_ARGS)
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+proto: .venv/.dev
+	$(BIN)/python -m grpc_tools.protoc -I src --python_out=src --pyi_out=src src/gpuyard/agent/deviceplugin.proto
+
+# Needs uv. The development lock comes first, so that both hold the same versions.
+LOCK := uv pip compile --quiet --universal --python-version 3.11 --generate-hashes --no-header pyproject.toml
+lock:
+	$(LOCK) --extra dev -o requirements-dev.lock
+	$(LOCK) --no-annotate -c requirements-dev.lock -o requirements.lock
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "gpuyard needs Python 3.11 or later: try make PYTHON=python3.12")'
+	$(PYTHON) -m venv .venv
+
+.venv/.runtime: requirements.lock pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --require-hashes -r requirements.lock
+	$(BIN)/pip install --quiet --no-deps --editable .
+	@touch $@
+
+.venv/.dev: requirements-dev.lock .venv/.runtime
+	$(BIN)/pip install --quiet --require-hashes -r requirements-dev.lock
+	@touch $@

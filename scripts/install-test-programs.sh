@@ -1,0 +1,26 @@
+#!/bin/bash
+# usage: install-test-programs.sh LAB_TOOLS
+# Installs the programs that the tests drive. Where it can't, the tests that need them skip and say why.
+set -euo pipefail
+if [ "$(id -u)" != 0 ] || ! grep -qs bookworm /etc/os-release; then
+  echo "Not root on Debian 12: nothing is installed, and the Kubernetes tests will skip."
+  exit 0
+fi
+
+missing=()
+for need in gcc:gcc git:git lspci:pciutils ip:iproute2 openssl:openssl curl:curl pgrep:procps; do
+  command -v "${need%:*}" > /dev/null || missing+=("${need#*:}")
+done
+[ -e /usr/include/stdio.h ] || missing+=(libc6-dev)
+if ((${#missing[@]})); then
+  apt-get -qq -o DPkg::Lock::Timeout=600 update
+  DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=600 install -y --no-install-recommends "${missing[@]}"
+fi
+
+if [ -e "$1/complete" ]; then
+  exit 0
+elif command -v micromamba > /dev/null; then
+  bash "$(dirname "$0")/../tests/lab/fetch-tools.sh" "$1"
+else
+  echo "micromamba, which fetches Kubernetes, is not installed: the Kubernetes tests will skip."
+fi

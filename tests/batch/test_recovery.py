@@ -1,0 +1,170 @@
+"""Nothing acknowledged is lost, and nothing runs twice."""
+
+import os
+import signal
+import sqlite3
+import subprocess
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+from gpuyard.batch.database import open_database, transaction
+from gpuyard.batch.store import Attempt, Store, Submission
+from gpuyard.model.errors import GpuyardError
+from gpuyard.model.jobs import Launch, Request
+from gpuyard.model.spool import Spool
+from tests.support.requirements import require_root
+from tests.support.waiting import is_running, until
+from tests.support.yard import GPUYARD, assert_refused
+
+
+def submit(yard, name, script, **request):
+    command = ["/bin/sh", "-c", script, name]
+    return yard.client.submit({"name": name, "command": command, "cwd": str(yard.folder), **request})
+
+
+@pytest.mark.parametrize("end", ["stop", "kill"])
+def test_the_next_server_adopts_running_jobs(yard, end):
+    running = yard.hold("running", "--model", "t4")
+    finishing = yard.hold("finishing", "--model", "a100")
+    submit(yard, "queued", 'echo x >> "$0.runs"', gpus=1, model="t4")
+    until(lambda: yard.runs("running") and yard.runs("finishing"))
+    if end == "stop":
+        assert yard("stop").returncode == 0
+    else:
+        yard.kill_server()
+    yard.release("finishing", 7)
+    until(lambda: not Spool(yard.home.spool, 2, 1).has_shepherd())
+
+    assert [(job["state"], job["exit_status"]) for job in yard.jobs()] == [
+        ("running", None),
+        ("failed", 7),
+        ("pending", None),
+    ]
+    yard.release("running", 3)
+    assert (running.wait(), finishing.wait()) == (3, 7)
+    yard.wait_for("queued", "succeeded")
+    assert [yard.runs(name) for name in ("running", "finishing", "queued")] == [1, 1, 1]
+
+
+def test_run_streams_and_ends_while_no_server_runs(yard):
+    process = yard.start(
+        "run",
+        "sh",
+        "-c",
+        "echo one; until [ -e go ]; do sleep .05; done; "
+        "echo two; until [ -e end ]; do sleep .05; done; exit 4",
+    )
+    assert process.stdout.readline() == "one\n"
+    yard("stop")
+    (yard.folder / "go").touch()
+    assert process.stdout.readline() == "two\n"
+    assert not yard.home.has_server()
+    (yard.folder / "end").touch()
+    assert (process.wait(), process.stdout.read()) == (4, "")
+
+
+def test_ctrl_c_works_while_no_server_runs(yard):
+    process = yard.hold("job")
+    process.stdout.readline()
+    yard("stop")
+    process.send_signal(signal.SIGINT)
+    assert process.wait() == 130
+    assert yard.job("job")["state"] == "cancelled"
+
+
+def test_killing_the_server_again_and_again_loses_and_repeats_nothing(new_yard, box):
+    yard = new_yard(box, config="slots = 3")
+    names = [f"job{number}" for number in range(40)]
+    for number, name in enumerate(names):
+        submit(
+            yard,
+            name,
+            f'mkdir "$GPUYARD_GPUS" || exit; echo x >> "$0.runs"; rmdir "$GPUYARD_GPUS"; exit {number}',
+            gpus=1,
+        )
+        if number % 8 == 7:
+            yard.kill_server()
+    until(lambda: all(job["ended_at"] for job in yard.jobs()))
+    assert [(job["name"], job["exit_status"]) for job in yard.jobs()] == list(
+        zip(names, range(40), strict=True)
+    )
+    assert {yard.runs(name) for name in names} == {1}
+
+
+@pytest.mark.parametrize(("same_boot", "state", "runs"), [(True, "succeeded", 1), (False, "failed", 0)])
+def test_a_recorded_attempt_that_left_no_trace_runs_only_if_it_cant_have_run(yard, same_boot, state, runs):
+    boot_id = Path("/proc/sys/kernel/random/boot_id").read_text().strip() if same_boot else "an earlier boot"
+    launch = Launch(["/bin/sh", "-c", "echo x >> job.runs"], str(yard.folder), {})
+    with closing(open_database(yard.home.database)) as database, transaction(database):
+        store = Store(database)
+        store.add_attempt(
+            Attempt(store.add_job(Submission("me", "job", Request(), launch)), Request(), [], "mark", boot_id)
+        )
+    job = yard.wait_for("job", state)
+    assert (yard.runs("job"), job["reason"]) == (
+        runs,
+        None if same_boot else "the machine restarted while it ran",
+    )
+
+
+def test_a_killed_shepherd_fails_its_job_and_leaves_nothing_on_the_gpu(yard):
+    process = yard.start("run", "sh", "-c", "setsid sleep 600 & echo $PPID $$ $!; wait")
+    shepherd, *family = map(int, process.stdout.readline().split())
+    os.kill(shepherd, signal.SIGKILL)
+    assert process.wait() == 1
+    assert "its shepherd process died" in process.stderr.read()
+    until(lambda: not any(map(is_running, family)))
+
+
+def test_a_full_disk_refuses_new_jobs_and_keeps_the_status_of_running_ones(yard):
+    require_root()
+    # The server has the small disk to itself, in a mount namespace; the test reaches it through /proc.
+    script = 'mount -t tmpfs -o size=1m,mode=700 none "$GPUYARD_HOME" && exec "$0" serve'
+    environment = {**os.environ, **yard.variables}
+    with subprocess.Popen(["unshare", "-m", "sh", "-c", script, GPUYARD], env=environment) as server:
+        try:
+            inside = Path(f"/proc/{server.pid}/root{yard.home.path}")
+            yard.client.home = type(yard.home)(inside)
+            until(yard.client.home.socket.exists)
+            submit(yard, "filler", f"cat /dev/zero > {yard.home.path}/fill; exit 6")
+            until(lambda: (inside / "fill").exists() and not Spool(inside / "spool", 1, 1).has_shepherd())
+            with pytest.raises(GpuyardError, match="disk is full"):
+                submit(yard, "refused", "true")
+            (inside / "fill").unlink()
+            assert yard.wait_for("filler", "failed")["exit_status"] == 6
+            assert submit(yard, "later", "true")["id"] == 2
+            yard.wait_for("later", "succeeded")
+        finally:
+            server.terminate()
+
+
+def test_schema_1_keeps_opening(yard):
+    with closing(sqlite3.connect(yard.home.database)) as database:
+        database.executescript((Path(__file__).parent.parent / "formats/jobs-1.sql").read_text())
+    assert yard.wait_for("waiting", "succeeded")["assigned_gpus"][0]["model"] == "T4"
+    assert [(job["name"], job["state"], job["exit_status"]) for job in yard.jobs()] == [
+        ("finished", "failed", 3),
+        ("running", "failed", None),
+        ("waiting", "succeeded", 0),
+    ]
+    assert yard("logs", 3).stdout == "kept\n"
+    assert "laptop" in yard("token", "list").stdout
+
+
+def test_a_newer_or_damaged_database_is_refused_and_left_alone(yard):
+    with closing(sqlite3.connect(yard.home.database)) as database:
+        database.execute("PRAGMA user_version = 999")
+    assert_refused(yard("jobs"), "schema 999", "upgrade")
+    yard.home.database.write_text("not a database, but precious")
+    assert_refused(yard("jobs"), "jobs.db can't be opened")
+    assert yard.home.database.read_text() == "not a database, but precious"
+
+
+def test_an_ended_jobs_environment_is_not_kept(yard):
+    yard("run", "true", variables={"PASSWORD": "hunter2"})
+    yard("stop")
+    assert [
+        path.name for path in yard.home.path.rglob("*") if path.is_file() and b"hunter2" in path.read_bytes()
+    ] == []

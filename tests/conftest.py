@@ -1,0 +1,64 @@
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from tests.support.requirements import require, require_program
+from tests.support.yard import Yard
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _own_environment(monkeypatch, tmp_path):
+    """No test may reach the developer's own server or cluster."""
+    for name in os.environ:
+        if name.startswith("GPUYARD_") and name != "GPUYARD_LAB_TOOLS":
+            monkeypatch.delenv(name)
+    monkeypatch.setenv("GPUYARD_HOME", str(tmp_path / "home"))
+    monkeypatch.setenv("KUBECONFIG", str(tmp_path / "no-kubeconfig"))
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """Public captures of real machines, kept beside the checkout."""
+    folder = Path(__file__).resolve().parents[2] / "shared/data"
+    require(folder.is_dir(), "needs the public captures in ../shared/data")
+    return folder
+
+
+@pytest.fixture
+def new_yard(tmp_path):
+    yards = []
+
+    def make(snapshot=None, **options):
+        yards.append(Yard(tmp_path / f"yard{len(yards)}", snapshot, **options))
+        return yards[-1]
+
+    yield make
+    for yard in yards:
+        yard.close()
+
+
+@pytest.fixture(scope="session")
+def nvml_library(tmp_path_factory):
+    require_program("gcc")
+    folder = tmp_path_factory.mktemp("nvml")
+    source = Path(__file__).parent / "support/nvml_stand_in.c"
+    subprocess.run(
+        ["gcc", "-Wall", "-Werror", "-shared", "-fPIC", "-o", folder / "libnvidia-ml.so.1", source],
+        check=True,
+    )
+    return folder
+
+
+@pytest.fixture
+def nvml(nvml_library, monkeypatch):
+    """Makes live scans find the stand-in's four GPUs. Returns their PCI domain, which no real card has."""
+    domain = f"{0x10000 + os.getpid():x}"
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(nvml_library), prepend=os.pathsep)
+    monkeypatch.setenv("STAND_IN_DOMAIN", domain)
+    return domain

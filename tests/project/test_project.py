@@ -1,0 +1,60 @@
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from gpuyard.batch.config import Config
+from gpuyard.cli.main import app
+from tests.support.machines import FakeMachine, three_vendor_box
+from tests.support.yard import gpuyard
+
+ROOT = Path(__file__).parents[2]
+
+
+def test_without_a_gpu_the_demo_says_so_and_uses_the_made_up_machine(tmp_path, monkeypatch):
+    monkeypatch.setenv("GPUYARD_SNAPSHOT", str(FakeMachine(tmp_path / "bare").root))
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    result = gpuyard("demo")
+    assert result.returncode == 0
+    assert re.match("No GPU was found.*made up", result.stdout)
+    assert re.search(r"train +CUDA_VISIBLE_DEVICES=GPU-made-up-\d,GPU-made-up-\d\n", result.stdout)
+    assert [path.name for path in tmp_path.iterdir()] == ["bare"]
+
+
+def test_the_demo_uses_the_gpus_that_there_are(tmp_path, monkeypatch):
+    monkeypatch.setenv("GPUYARD_SNAPSHOT", str(three_vendor_box(tmp_path / "box")))
+    output = gpuyard("demo").stdout
+    assert (output.count("succeeded"), "made up" in output, "ZE_AFFINITY_MASK=1" in output) == (
+        5,
+        False,
+        True,
+    )
+
+
+@pytest.mark.parametrize("command", [command.callback.__name__ for command in app.registered_commands])
+def test_every_command_has_an_example_and_is_in_the_manual(command):
+    assert f"gpuyard {command}" in gpuyard(command, "--help").stdout.partition("Example:")[2]
+    assert any(f"gpuyard {command}" in page.read_text() for page in (ROOT / "docs").iterdir())
+
+
+def test_every_config_key_is_in_the_manual():
+    page = (ROOT / "docs/jobs.md").read_text()
+    assert [key for key in Config.model_fields if f"`{key}`" not in page] == []
+
+
+def test_the_generated_protocol_module_is_current(tmp_path):
+    outputs = [f"--python_out={tmp_path}", f"--pyi_out={tmp_path}"]
+    command = [
+        sys.executable,
+        "-m",
+        "grpc_tools.protoc",
+        "-I",
+        "src",
+        *outputs,
+        "src/gpuyard/agent/deviceplugin.proto",
+    ]
+    subprocess.run(command, cwd=ROOT, check=True)
+    for name in ("gpuyard/agent/deviceplugin_pb2.py", "gpuyard/agent/deviceplugin_pb2.pyi"):
+        assert (tmp_path / name).read_text() == (ROOT / "src" / name).read_text(), "run `make proto`"
