@@ -12,19 +12,24 @@ from gpuyard.catalog.pci_ids import parse_pci_ids
 from gpuyard.catalog.vendors import VENDOR_IDS
 
 TARGET = Path(__file__).parent.parent / "src/gpuyard/catalog/data/gpus.ids"
+ACCELERATORS = re.compile(r"Xeon Phi coprocessor|\bNPU\b")
 
 
 def main() -> None:
     text = Path(sys.argv[1]).read_text(encoding="utf-8")
     version = re.findall(r"Version: (\S+)", text)[0]
     lines = [
-        f"# The GPU entries of pci.ids {version}, written by scripts/extract_pci_ids.py.",
+        f"# The GPUs and accelerators of pci.ids {version}, written by scripts/extract_pci_ids.py.",
         "# Copyright Martin Mares and Albert Pool, the PCI ID Project; 3-clause BSD licence (see NOTICE).",
     ]
     names = parse_pci_ids(text)
     for vendor, vendor_id in VENDOR_IDS.items():
         lines.append(f"{vendor_id}  {vendor}")
-        lines += [f"\t{device}  {name}" for device, name in names[vendor].items() if chip_named(vendor, name)]
+        lines += [
+            f"\t{device}  {name}"
+            for device, name in names[vendor].items()
+            if chip_named(vendor, name) or ACCELERATORS.search(name)
+        ]
     TARGET.write_text("\n".join(lines) + "\n", encoding="utf-8")
 
 

@@ -120,6 +120,29 @@ def test_grepped_lines_with_older_vendor_names(read):
     ]
 
 
+@pytest.mark.parametrize(
+    "vendor",
+    [
+        "Advanced Micro Devices, Inc. [AMD/ATI]",
+        "Advanced Micro Devices [AMD] nee ATI",
+        "Advanced Micro Devices; Inc.",
+        "AMD",
+    ],
+)
+def test_amd_however_it_is_spelt(read, vendor):
+    (gpu,) = read(f"03:00.0 Display controller: {vendor} Aldebaran/MI200 [Instinct MI210] (rev 02),\n").gpus
+    assert gpu.device_id == "740f"
+
+
+def test_several_commands_in_one_file(read):
+    report = '<nvidia_smi_log><gpu id="00000000:84:00.0"><uuid>GPU-1</uuid></gpu></nvidia_smi_log>\n'
+    inventory = read(f"{K80}03:00.0 0380: 1002:740f\n{report}GPU0 CPU Affinity NUMA Affinity\nGPU0 X 0-3 1\n")
+    assert [(gpu.model, gpu.view.uuid, gpu.numa_node) for gpu in inventory.gpus] == [
+        ("MI210", None, None),
+        ("K80", "GPU-1", 1),
+    ]
+
+
 def test_two_listings_of_one_machine_are_joined(read):
     (gpu,) = read(f"{K80}84:00.0 0302: 10de:102d (rev a1)\n\tKernel driver in use: nvidia\n").gpus
     assert (gpu.model, gpu.driver) == ("K80", "nvidia")

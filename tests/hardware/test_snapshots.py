@@ -138,6 +138,19 @@ def test_oversized_input_is_refused(tmp_path):
     assert_refused(gpuyard("scan", tmp_path / "huge"), "16 MiB")
     (tmp_path / "bomb").write_bytes(gzip.compress(bytes(1 << 24)) * 500)
     assert_refused(gpuyard("scan", tmp_path / "bomb"), "64 MiB")
+    (tmp_path / "lines").write_bytes(b"x\n" * 600_000)
+    assert_refused(gpuyard("scan", tmp_path / "lines"), "500000 lines")
+
+
+def test_links_cant_make_a_small_archive_endless(tmp_path):
+    nodes = "sys/class/kfd/kfd/topology/nodes"
+    members = [
+        (f"{nodes}/{number}", tarfile.SYMTYPE, "/".join([".."] * 6) + "/loop") for number in range(500)
+    ]
+    members += [(f"loop/io_links/{number}", tarfile.SYMTYPE, "..") for number in range(500)]
+    (tmp_path / "input").write_bytes(tar(*members, ("loop/properties", tarfile.REGTYPE, "")))
+    with pytest.raises(CaptureError, match="200000 entries"):
+        scan(str(tmp_path / "input"))
 
 
 def test_a_missing_source_is_refused(tmp_path, monkeypatch):

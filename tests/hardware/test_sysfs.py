@@ -138,6 +138,11 @@ def test_nvidias_proc_files_serve_without_a_report(machine):
     assert gpu.problem is None
 
 
+def test_a_dgx_stations_display_card_takes_no_jobs(machine):
+    machine.nvidia("0000:c1:00.0", "1fb0", "NVIDIA DGX Display", 4096)
+    assert "display" in read(machine).gpus[0].problem
+
+
 def test_a_matrix_of_another_machine_is_not_used(machine):
     machine.nvidia("0000:01:00.0", "1eb8", "Tesla T4", 15360)
     machine.write("nvidia-smi-topo.txt", "GPU0 GPU1\nGPU0 X NV2\nGPU1 NV2 X")

@@ -6,7 +6,7 @@ from gpuyard.hardware.source import scan
 from gpuyard.model.jobs import Request
 from gpuyard.scheduler.fifo import schedule
 from gpuyard.scheduler.machine import Machine
-from tests.support.machines import a100_box, three_vendor_box
+from tests.support.machines import FakeMachine, a100_box, three_vendor_box
 
 
 def machine_from(folder):
@@ -39,8 +39,26 @@ def test_pairs_get_nvlink(box):
     assert decide(box, [Request(2), Request(2)])[0] == {1: [0, 2], 2: [1, 3]}
 
 
-def test_any_gpu_means_the_smallest_that_is_free(box):
-    assert decide(box, [Request(1), Request(1)])[0] == {1: [4], 2: [0]}
+def test_any_gpu_means_the_largest_that_is_free(box):
+    assert decide(box, [Request(1), Request(1)], busy=[0, 1, 2])[0] == {1: [3], 2: [4]}
+
+
+def test_between_models_the_better_connected_set_wins(tmp_path):
+    machine = FakeMachine(tmp_path)
+    for bus in range(4):
+        card = (
+            ("20b5", "NVIDIA A100 80GB PCIe", 81920) if bus < 2 else ("1db1", "Tesla V100-SXM2-16GB", 16384)
+        )
+        machine.nvidia(f"0000:0{bus}:00.0", *card)
+    rows = [
+        "GPU0 GPU1 GPU2 GPU3",
+        "GPU0 X SYS SYS SYS",
+        "GPU1 SYS X SYS SYS",
+        "GPU2 SYS SYS X NV2",
+        "GPU3 SYS SYS NV2 X",
+    ]
+    machine.write("nvidia-smi-topo.txt", "\n".join(rows))
+    assert decide(machine_from(tmp_path), [Request(2)])[0] == {1: [2, 3]}
 
 
 def test_models_are_mixed_only_when_no_model_has_enough(box):

@@ -32,8 +32,8 @@ class _Node:
 
     @property
     def compute_units(self) -> int | None:
-        per_unit = self.facts.get("simd_per_cu")
-        return self.facts["simd_count"] // per_unit if per_unit else None
+        simds, per_unit = self.facts.get("simd_count"), self.facts.get("simd_per_cu")
+        return simds // per_unit if simds and per_unit else None
 
 
 def read_amd(snapshot: Snapshot, bound: list[PciFunction]) -> DriverReport:
@@ -42,7 +42,7 @@ def read_amd(snapshot: Snapshot, bound: list[PciFunction]) -> DriverReport:
     drm = drm_nodes(snapshot)
     cards: dict[str, list[_Node]] = {function.address: [] for function in bound}
     for node in _read_nodes(snapshot):
-        address = _address(node, cards)
+        address = _address(node, cards, drm)
         siblings = cards.setdefault(address, [])
         if any(_contradicts(node, sibling) for sibling in siblings):
             report.notes.append(
@@ -79,8 +79,8 @@ def _read_nodes(snapshot: Snapshot) -> list[_Node]:
         number for name in snapshot.names(KFD_NODES) if (number := decimal(name)) is not None
     ):
         facts = _properties(snapshot, f"{KFD_NODES}/{number}")
-        # Processors are nodes too, with no SIMD units.
-        if facts.get("simd_count"):
+        # Processors are nodes too, with no SIMD units and no render node.
+        if facts.get("simd_count") or facts.get("drm_render_minor"):
             banks = _all_properties(snapshot, f"{KFD_NODES}/{number}/mem_banks")
             size = sum(
                 bank.get("size_in_bytes", 0) for bank in banks if bank.get("heap_type", 1) in _VIDEO_HEAPS
@@ -89,8 +89,10 @@ def _read_nodes(snapshot: Snapshot) -> list[_Node]:
     return nodes
 
 
-def _address(node: _Node, known: Iterable[str]) -> str:
-    """A partition puts its own number where the address has the function."""
+def _address(node: _Node, known: Iterable[str], drm: dict[str, list[str]]) -> str:
+    if owner := next((address for address in known if node.render_node in drm.get(address, ())), None):
+        return owner
+    # A partition puts its own number where the address has the function.
     domain, location = node.facts.get("domain", 0) & 0xFFFFFFFF, node.facts.get("location_id", 0)
     exact = address_of(domain, location)
     return exact if exact in known else address_of(domain, location & ~_FUNCTION_BITS)
@@ -122,7 +124,7 @@ def _view(
     ]
     modes = [mode for kind in ("compute", "memory") if (mode := attribute(f"current_{kind}_partition"))]
     details = {
-        "simd_count": _total([node.facts["simd_count"] for node in nodes]),
+        "simd_count": _total([node.facts.get("simd_count") for node in nodes]),
         "cu_count": _total([node.compute_units for node in nodes]),
         "src_version": snapshot.text("sys/module/amdgpu/srcversion"),
         "compute_partitioning": attribute("available_compute_partition"),

@@ -150,6 +150,8 @@ def _problem(gpu: Element, mig: str | None, virtualization: str) -> str | None:
         return f"the driver reports: {error}"
     if mig == "Enabled":
         return "MIG is on, and only whole GPUs are handed out"
+    if "DGX Display" in vital:
+        return "it is there to drive the DGX Station's display"
     if virtualization == "host vgpu":
         return "its driver serves vGPUs to virtual machines"
     return None

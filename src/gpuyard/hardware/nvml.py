@@ -18,7 +18,8 @@ from gpuyard.hardware import nvidia_topo, nvidia_xml
 from gpuyard.hardware.nvml_process import failure_report
 from gpuyard.hardware.pci import parse_address
 
-_GPU_DEADLINE_S = 10
+# Without persistence mode GPUs start one after another, so only a silence of the whole driver counts.
+_SILENCE_S = 15
 
 # Errors that say something about the GPU, not merely that it lacks a feature.
 _FAULTS = (pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_RESET_REQUIRED, pynvml.NVML_ERROR_UNKNOWN)
@@ -37,10 +38,21 @@ _VIRTUALIZATION_MODES = {
 _SWITCH = "switch"
 
 
+_last_answer = time.monotonic()
+
+
+def _ask(call: Callable[..., Any], *arguments: object) -> Any:
+    global _last_answer
+    try:
+        return call(*arguments)
+    finally:
+        _last_answer = time.monotonic()
+
+
 def _optional(call: Callable[..., Any], *arguments: object, unless: tuple[int, ...] = ()) -> Any:
     """The call's result, or None on any NVML error but those in `unless`."""
     try:
-        return call(*arguments)
+        return _ask(call, *arguments)
     except pynvml.NVMLError as error:
         if error.value in unless:
             raise
@@ -73,7 +85,7 @@ class _Device:
 
     def read(self) -> None:
         try:
-            self.handle = pynvml.nvmlDeviceGetHandleByIndex(self.index)
+            self.handle = _ask(pynvml.nvmlDeviceGetHandleByIndex, self.index)
             self._read_identity()
             self._read_features()
             self._read_mig()
@@ -83,12 +95,12 @@ class _Device:
 
     def _read_identity(self) -> None:
         put = partial(_put, self.element)
-        pci = pynvml.nvmlDeviceGetPciInfo(self.handle)
+        pci = _ask(pynvml.nvmlDeviceGetPciInfo, self.handle)
         self.address = parse_address(pci.busId)
         put("pci/pci_bus_id", pci.busId)
         put("pci/pci_device_id", f"{pci.pciDeviceId:08X}")
         put("pci/pci_sub_system_id", f"{pci.pciSubSystemId:08X}")
-        put("uuid", pynvml.nvmlDeviceGetUUID(self.handle))
+        put("uuid", _ask(pynvml.nvmlDeviceGetUUID, self.handle))
         put("product_name", _optional(pynvml.nvmlDeviceGetName, self.handle, unless=_FAULTS))
         put("minor_number", _optional(pynvml.nvmlDeviceGetMinorNumber, self.handle))
         put("fb_memory_usage/total", _memory(self.handle))
@@ -163,11 +175,11 @@ def _memory(handle: Any) -> str | None:
 def _each_in_a_thread(devices: list[_Device], work: Callable[[_Device], None]) -> list[_Device]:
     """Returns the devices whose work did not end in time."""
     threads = [threading.Thread(target=work, args=(device,), daemon=True) for device in devices]
-    deadline = time.monotonic() + _GPU_DEADLINE_S
     for thread in threads:
-        thread.start()
+        _ask(thread.start)
     for thread in threads:
-        thread.join(max(0, deadline - time.monotonic()))
+        while thread.is_alive() and (remaining := _last_answer + _SILENCE_S - time.monotonic()) > 0:
+            thread.join(remaining)
     return [device for device, thread in zip(devices, threads, strict=True) if thread.is_alive()]
 
 
@@ -182,7 +194,7 @@ def _read() -> tuple[str, str]:
     if cuda := _optional(pynvml.nvmlSystemGetCudaDriverVersion):
         _put(root, "cuda_version", f"{cuda // 1000}.{cuda % 1000 // 10}")
     for stuck in _each_in_a_thread(devices, _Device.read):
-        _put(stuck.element, "nvml_error", f"no answer in {_GPU_DEADLINE_S} s")
+        _put(stuck.element, "nvml_error", f"no answer in {_SILENCE_S} s")
     working = [device for device in devices if not device.has_failed]
     _each_in_a_thread(working, lambda device: device.read_pcie_links(working))
     root.extend([device.element for device in devices])

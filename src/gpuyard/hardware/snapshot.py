@@ -2,7 +2,8 @@
 
 import posixpath
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from itertools import count
 
 from gpuyard.hardware import nvidia_topo, nvidia_xml
 from gpuyard.hardware.archive import MAX_ARCHIVE_BYTES
@@ -76,6 +77,7 @@ _MOUNTS = {
     "nodes": "sys/class/kfd/kfd/topology",
 }
 _MAX_WRAPPING_FOLDERS = 8
+_MAX_ENTRIES = 200_000
 
 
 def locate(tree: FileTree) -> tuple[str, str]:
@@ -100,8 +102,20 @@ def collect(tree: FileTree) -> Snapshot:
     tree = MountedTree(tree, *locate(tree))
     snapshot = Snapshot()
     seen = snapshot.add_link
+    visits = count()
+
+    def entries(patterns: Iterable[str]) -> Iterator[str]:
+        for pattern in patterns:
+            for entry in tree.glob(pattern, seen=seen):
+                # Links can make a small archive look endless.
+                if next(visits) > _MAX_ENTRIES:
+                    raise CaptureError(
+                        f"it has more than the limit of {_MAX_ENTRIES} entries that a scan reads"
+                    )
+                yield entry
+
     size = 0
-    for entry in (entry for pattern in _FILES for entry in tree.glob(pattern, seen=seen)):
+    for entry in entries(_FILES):
         real = tree.resolve(entry, seen=seen)
         if (data := tree.bytes_at(real)) is not None:
             size += len(data)
@@ -109,12 +123,12 @@ def collect(tree: FileTree) -> Snapshot:
                 raise CaptureError(f"its files pass the limit of {MAX_ARCHIVE_BYTES >> 20} MiB in all")
             scrub = _SCRUBBERS.get(entry)
             snapshot.add_file(real, scrub(decode(data)).encode() if scrub else data)
-    for entry in (entry for pattern in _FOLDERS for entry in tree.glob(pattern, seen=seen)):
+    for entry in entries(_FOLDERS):
         if (real := tree.resolve(entry, seen=seen)) not in snapshot.files:
             snapshot.add_folder(real)
-    for entry in (entry for pattern in _DEVICE_NODES for entry in tree.glob(pattern, seen=seen)):
+    for entry in entries(_DEVICE_NODES):
         snapshot.add_file(tree.resolve(entry, seen=seen), b"")
-    for entry in (entry for pattern in _NAMING_LINKS for entry in tree.glob(pattern, seen=seen)):
+    for entry in entries(_NAMING_LINKS):
         if target := tree.link_at(entry):
             leads_to = posixpath.normpath(posixpath.join(posixpath.dirname(entry), target))
             snapshot.add_link(

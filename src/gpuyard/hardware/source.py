@@ -9,6 +9,7 @@ from gpuyard.hardware import nvidia_topo, nvidia_xml
 from gpuyard.hardware.archive import MAX_ARCHIVE_BYTES, is_archive, read_archive
 from gpuyard.hardware.interpret import interpret
 from gpuyard.hardware.inventory import Inventory
+from gpuyard.hardware.lspci.forms import is_listing
 from gpuyard.hardware.nvml_process import query_nvml
 from gpuyard.hardware.snapshot import LSPCI, NVIDIA_TOPO, NVIDIA_XML, Snapshot, collect, locate, mark_version
 from gpuyard.hardware.tree import MAX_FILE_BYTES, FileTree, FolderTree, MemoryTree, decode, oversized
@@ -17,6 +18,7 @@ from gpuyard.model.errors import CaptureError
 
 STANDARD_INPUT = "-"
 
+_TEXT_FORMS = {NVIDIA_XML: nvidia_xml.is_report, NVIDIA_TOPO: nvidia_topo.is_matrix, LSPCI: is_listing}
 _TERMINAL_CODES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x06\x0e-\x19]")
 
@@ -77,7 +79,8 @@ def _open(source: str) -> FileTree:
         raise CaptureError("it is binary, and neither text nor a tar archive; unpack it, or save it as UTF-8")
     if is_umockdev(text):
         return read_umockdev(text)
+    # People save the outputs of several commands in one file.
     tree = MemoryTree()
-    name = NVIDIA_XML if nvidia_xml.is_report(text) else NVIDIA_TOPO if nvidia_topo.is_matrix(text) else LSPCI
-    tree.add_file(name, text.encode())
+    for name in [name for name, is_in in _TEXT_FORMS.items() if is_in(text)] or [LSPCI]:
+        tree.add_file(name, text.encode())
     return tree

@@ -16,7 +16,7 @@ import webencodings
 from gpuyard.model.errors import CaptureError
 
 MAX_FILE_BYTES = 16 << 20
-_MAX_LINK_HOPS = 40
+_MAX_PATH_STEPS = 256
 
 LinkSeen = Callable[[str, str], None]
 
@@ -45,8 +45,9 @@ class FileTree(ABC):
         """The real path of `path`, taken from the real folder `start`. It need not exist."""
         real = start
         pending = path.split("/")[::-1]
-        hops = 0
-        while pending:
+        for _ in range(_MAX_PATH_STEPS):
+            if not pending:
+                return real
             name = pending.pop()
             if name in ("", "."):
                 continue
@@ -60,15 +61,12 @@ class FileTree(ABC):
             if target is None:
                 real = candidate
                 continue
-            hops += 1
             if target.startswith("/"):
                 raise _escape(candidate)
-            if hops > _MAX_LINK_HOPS:
-                raise CaptureError(f"the link {candidate} leads in a circle; save the snapshot again")
             if seen:
                 seen(candidate, target)
             pending += target.split("/")[::-1]
-        return real
+        raise CaptureError(f"{posixpath.join(start, path)} leads in a circle; save the snapshot again")
 
     def glob(self, pattern: str, start: str = "", seen: LinkSeen | None = None) -> Iterator[str]:
         """The entries that match. Their folders are resolved; they themselves may be links."""

@@ -7,12 +7,17 @@ jobs that want other GPUs, or none, go ahead.
 import heapq
 from collections.abc import Iterable, Mapping, Set
 from dataclasses import dataclass, field
+from itertools import combinations
 
 from gpuyard.hardware.inventory import Gpu
+from gpuyard.hardware.links import link_score
 from gpuyard.hardware.selection import best_connected
 from gpuyard.model.jobs import Request
 from gpuyard.model.text import counted
 from gpuyard.scheduler.machine import Machine, describe
+
+# Cards of one kind report slightly different sizes, with ECC on or off for one.
+_MEMORY_STEP_MIB = 4096
 
 
 @dataclass(frozen=True)
@@ -69,20 +74,26 @@ def schedule(
 def _choose(
     request: Request, groups: list[list[Gpu]], free: Set[str], machine: Machine
 ) -> tuple[Gpu, ...] | None:
-    """Cards of one model before a mix, and integrated GPUs last."""
+    """Cards of one model before a mix. Among models: discrete, then best connected, then most memory."""
     if not request.gpus:
         return ()
     mixes = [[gpu for gpu in group if gpu.id in free] for group in groups]
     models: dict[tuple[str, int], list[Gpu]] = {}
     for gpu in (gpu for mix in mixes for gpu in mix):
-        models.setdefault((gpu.label, round((gpu.memory_mib or 0) / 4096)), []).append(gpu)
-    # A job that would take any card leaves those with the most memory to jobs that need them.
-    alike = sorted(models.values(), key=lambda pool: (pool[0].integrated, pool[0].memory_mib or 0))
-    pool = next((pool for pool in (*alike, *mixes) if len(pool) >= request.gpus), None)
-    if pool is None:
-        return None
-    chosen = best_connected([gpu.id for gpu in pool], request.gpus, machine.links)
-    return tuple(gpu for gpu in pool if gpu.id in chosen)
+        models.setdefault((gpu.label, round((gpu.memory_mib or 0) / _MEMORY_STEP_MIB)), []).append(gpu)
+
+    def best_of(pool: list[Gpu]) -> tuple[Gpu, ...]:
+        chosen = best_connected([gpu.id for gpu in pool], request.gpus, machine.links)
+        return tuple(gpu for gpu in pool if gpu.id in chosen)
+
+    def merit(gpus: tuple[Gpu, ...]) -> tuple[bool, int, int]:
+        links = (machine.links.get(frozenset((a.id, b.id))) for a, b in combinations(gpus, 2))
+        return not gpus[0].integrated, sum(map(link_score, links)), gpus[0].memory_mib or 0
+
+    for pools in (models.values(), mixes):
+        if choices := [best_of(pool) for pool in pools if len(pool) >= request.gpus]:
+            return max(choices, key=merit)
+    return None
 
 
 def _shortage(request: Request, groups: list[list[Gpu]], free: Set[str], kept_for: Mapping[str, int]) -> str:

@@ -18,14 +18,15 @@ OTHER_CLASS = "ffff"
 
 # pci.ids has spelt these in several ways over the years.
 _VENDORS = {
-    "10de": re.compile(r"nvidia( corporation| corp\.?)?", re.IGNORECASE),
-    "1002": re.compile(
-        r"advanced micro devices(, inc\.)? ?\[amd(/ati]|] nee ati)|ati technologies inc\.?|amd/ati",
-        re.IGNORECASE,
-    ),
-    "8086": re.compile(r"intel( corporation| corp\.?)?", re.IGNORECASE),
-    "1022": re.compile(r"advanced micro devices(, inc\.)? ?\[amd]", re.IGNORECASE),
-    "15b3": re.compile(r"mellanox technologies", re.IGNORECASE),
+    vendor_id: re.compile(pattern, re.IGNORECASE)
+    for vendor_id, pattern in {
+        "10de": r"nvidia( corporation| corp\.?)?",
+        "1022": r"advanced micro devices\W*(inc\W*)?\[amd](?! nee ati)",
+        "1002": r"(advanced micro devices|ati technologies|amd/ati|amd\b)"
+        r"(\W*inc\.?)?(\W*\[amd(/ati]|] nee ati))?",
+        "8086": r"intel\b( corporation| corp\.?)?",
+        "15b3": r"mellanox technologies",
+    }.items()
 }
 _UNNAMED = r"(?:(?:Unknown )?(?:[Dd]evice|Class|Vendor) ?)?"
 _ID = "[0-9a-fA-F]{4}"

@@ -9,6 +9,7 @@ from gpuyard.hardware.pci import ADDRESS
 from gpuyard.model.errors import CaptureError
 
 _MAX_LINE_LENGTH = 2000
+_MAX_LINES = 500_000
 _MAX_FUNCTIONS = 20_000
 # What word processors and web pages make of pasted text.
 _PASTED = str.maketrans({"\u201c": '"', "\u201d": '"', "\u00a0": " ", "\u200b": None, "\ufeff": None})
@@ -26,8 +27,14 @@ class Form(Protocol):
     def read_entries(self, lines: list[str]) -> list[Entry]: ...
 
 
+def is_listing(text: str) -> bool:
+    return bool(re.search(rf"^[ \t]*({ADDRESS} \S|Slot:\s{ADDRESS})", text, re.MULTILINE))
+
+
 def split_form(text: str) -> tuple[Form, list[str]]:
     """The form of `text`, and its lines. Spacing matters only in a drawing; elsewhere it is evened out."""
+    if max(map(text.count, "\n\r")) > _MAX_LINES:
+        raise CaptureError(f"it has more than the limit of {_MAX_LINES} lines; is it the right file?")
     raw = [line[:_MAX_LINE_LENGTH] for line in text.translate(_PASTED).splitlines()]
     even = [" ".join(line.split()) for line in raw]
     starts: tuple[tuple[Form, re.Pattern[str], list[str]], ...] = (

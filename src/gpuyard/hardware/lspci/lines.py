@@ -17,7 +17,7 @@ from gpuyard.model.errors import CaptureError
 
 HEADER = re.compile(rf"({ADDRESS}) (.+)")
 _QUOTED = re.compile(r'"((?:[^"\\]|\\.)*)"')
-_TRAILERS = re.compile(r"( \(rev [0-9a-f]+\))?( \(prog-if .*\))?$")
+_TRAILERS = re.compile(r" \((rev|prog-if) [0-9a-f]{2}\b.*")
 
 _NUMBER = "([0-9]{1,6})"
 _DETAILS = {
