@@ -3,9 +3,11 @@
 import json
 import os
 import pty
+import resource
 import signal
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 
@@ -86,6 +88,41 @@ def test_the_job_keeps_folder_environment_umask_and_arguments(yard):
         text=False,
     )
     assert os.fsdecode(result.stdout) == f"{folder}|{word}|{word}|--gpus||0027||"
+
+
+def test_the_job_keeps_the_callers_limits(yard):
+    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    for soft in (300, 700):
+        limit = partial(resource.setrlimit, resource.RLIMIT_NOFILE, (soft, hard))
+        assert yard("run", "sh", "-c", "ulimit -n", preexec_fn=limit).stdout == f"{soft}\n"
+
+
+def test_the_job_reads_the_callers_pipe_or_file(yard):
+    assert yard("run", "wc", "-c", input="x" * 1_000_000).stdout == "1000000\n"
+    assert yard("run", "cat", input="short").stdout == "short"
+    (yard.folder / "input").write_text("header\nrest\n")
+    with open(yard.folder / "input", "rb", buffering=0) as file:
+        file.readline()
+        assert yard("run", "cat", stdin=file).stdout == "rest\n"
+
+
+def test_the_job_reads_the_terminal_and_ends_on_its_ctrl_c(yard):
+    screen, terminal = pty.openpty()
+    script = 'read word; echo "got $word"; sleep 600'
+    process = yard.start(
+        "run", "sh", "-c", script, preexec_fn=lambda: os.login_tty(os.dup(0)), stdin=terminal
+    )
+    with open(screen, "r+b", buffering=0) as shown, open(terminal):
+        shown.write(b"hello\n")
+        until(lambda: shown.readline() == b"got hello\r\n")
+        shown.write(b"\x03")
+        assert process.wait() == 130
+
+
+def test_a_job_whose_caller_has_gone_reads_nothing(yard):
+    stranger = {"pid": os.getpid(), "device": 1, "inode": 1, "offset": 0}
+    yard.client.submit({"command": ["/bin/readlink", "/proc/self/fd/0"], "cwd": "/", "stdin": stranger})
+    assert yard("logs", "-f", 1).stdout == "/dev/null\n"
 
 
 def test_the_job_starts_with_plain_signals_and_only_its_three_files(yard):

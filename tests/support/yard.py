@@ -16,7 +16,13 @@ GPUYARD = Path(sys.executable).with_name("gpuyard")
 
 
 def gpuyard(*arguments, **options):
-    options = {"capture_output": True, "text": True, "timeout": 120, **options}
+    options = {
+        "stdin": None if "input" in options else subprocess.DEVNULL,
+        "capture_output": True,
+        "text": True,
+        "timeout": 120,
+        **options,
+    }
     return subprocess.run([GPUYARD, *map(str, arguments)], **options)
 
 
@@ -47,7 +53,13 @@ class Yard:
         return gpuyard(*arguments, **self._options(variables, options))
 
     def start(self, *arguments, variables=None, **options):
-        options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, **options}
+        options = {
+            "stdin": subprocess.DEVNULL,
+            "stdout": subprocess.PIPE,
+            "stderr": subprocess.PIPE,
+            "text": True,
+            **options,
+        }
         self._processes.append(
             subprocess.Popen([GPUYARD, *map(str, arguments)], **self._options(variables, options))
         )

@@ -23,7 +23,7 @@ from gpuyard.batch.local import LocalRunner
 from gpuyard.batch.store import Attempt, JobView, Store, Submission
 from gpuyard.batch.visibility import job_environment
 from gpuyard.model.errors import RefusedError, StorageError
-from gpuyard.model.jobs import Ending, Request, StopSignal
+from gpuyard.model.jobs import Ending, Launch, Request, StopSignal
 from gpuyard.scheduler.fifo import Start, schedule
 from gpuyard.scheduler.machine import Machine
 
@@ -212,10 +212,14 @@ class Dispatcher:
                 return
             attempts = [self._attempt(start) for start in starts]
             with transaction(self._database):
+                launches = [self._launch(start) for start in starts]
                 for attempt in attempts:
                     self._store.add_attempt(attempt)
-            for start, attempt in zip(starts, attempts, strict=True):
-                self._start(start, attempt, locks[start.job])
+            for attempt, launch in zip(attempts, launches, strict=True):
+                self._leave_line(attempt.job, attempt.request)
+                self._running[attempt.job] = attempt
+                self.runner.start(attempt, launch, locks[attempt.job])
+                log.info("job %d started on %s", attempt.job, launch.environment["GPUYARD_GPUS"] or "no GPU")
         finally:
             # The shepherds have their own copies now.
             release(lock for held in locks.values() for lock in held)
@@ -244,9 +248,7 @@ class Dispatcher:
         gpus = [{"id": gpu.id, "model": gpu.model, "uuid": gpu.view.uuid} for gpu in start.gpus]
         return Attempt(start.job, start.request, gpus, secrets.token_hex(8), self.runner.boot_id)
 
-    def _start(self, start: Start, attempt: Attempt, locks: list[socket.socket]) -> None:
-        self._leave_line(start.job, start.request)
-        self._running[start.job] = attempt
+    def _launch(self, start: Start) -> Launch:
         launch = self._store.launch(start.job)
         gpu_ids = launch.gpu_ids or self._config.gpu_ids
         environment = job_environment(launch.environment, start.gpus, self.machine.gpus, gpu_ids)
@@ -254,5 +256,4 @@ class Dispatcher:
             "GPUYARD_JOB_ID": str(start.job),
             "GPUYARD_GPUS": ",".join(gpu.id for gpu in start.gpus),
         }
-        self.runner.start(attempt, replace(launch, environment=environment), locks)
-        log.info("job %d started on %s", start.job, environment["GPUYARD_GPUS"] or "no GPU")
+        return replace(launch, environment=environment)

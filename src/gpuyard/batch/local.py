@@ -32,21 +32,22 @@ class LocalRunner:
 
     def start(self, attempt: Attempt, launch: Launch, locks: Sequence[socket.socket]) -> None:
         try:
-            shepherd = self._spawn(attempt, launch, [lock.fileno() for lock in locks])
+            shepherd, control = self._spawn(attempt, launch, [lock.fileno() for lock in locks])
         except OSError as error:
             self._on_end(
                 attempt, Ending(None, reason=f"it could not be started: {error.strerror}"), time.time()
             )
         else:
-            self._watch(attempt, shepherd)
+            self._watch(attempt, control, shepherd)
 
     def adopt(self, attempt: Attempt) -> bool:
         """Take over an attempt of an earlier server. False if that server never started it."""
         spool = self._spool(attempt)
+        control = spool.open_control()
         # After a power cut, a missing file proves nothing.
-        if not spool.has_shepherd() and not spool.was_started() and attempt.boot_id == self.boot_id:
+        if control is None and not spool.was_started() and attempt.boot_id == self.boot_id:
             return False
-        self._watch(attempt, None)
+        self._watch(attempt, control, None)
         return True
 
     def stop(self, job: int, stop_signal: StopSignal) -> None:
@@ -67,7 +68,9 @@ class LocalRunner:
     def _spool(self, attempt: Attempt) -> Spool:
         return Spool(self._root, attempt.job, attempt.number)
 
-    def _spawn(self, attempt: Attempt, launch: Launch, locks: list[int]) -> subprocess.Popen[bytes]:
+    def _spawn(
+        self, attempt: Attempt, launch: Launch, locks: list[int]
+    ) -> tuple[subprocess.Popen[bytes], int | None]:
         spool = self._spool(attempt)
         shutil.rmtree(spool.path, ignore_errors=True)
         spool.path.mkdir(parents=True)
@@ -82,7 +85,7 @@ class LocalRunner:
             stdin.write(json.dumps(orders).encode())
             stdin.seek(0)
             files = [control.fileno(), *locks]
-            return subprocess.Popen(
+            shepherd = subprocess.Popen(
                 [sys.executable, "-I", "-S", _SHEPHERD, spool.path, *map(str, files)],
                 stdin=stdin,
                 stdout=subprocess.DEVNULL,
@@ -91,10 +94,11 @@ class LocalRunner:
                 pass_fds=files,
                 start_new_session=True,
             )
+        # Two descriptors have just been closed, so this can't fail for want of one.
+        return shepherd, spool.open_control()
 
-    def _watch(self, attempt: Attempt, child: subprocess.Popen[bytes] | None) -> None:
+    def _watch(self, attempt: Attempt, control: int | None, child: subprocess.Popen[bytes] | None) -> None:
         loop = asyncio.get_running_loop()
-        control = self._spool(attempt).open_control()
 
         def ended() -> None:
             if control is not None:

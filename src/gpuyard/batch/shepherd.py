@@ -11,10 +11,16 @@ import ctypes
 import errno
 import json
 import os
+import resource
 import select
 import signal
 import sys
 import time
+
+# Importing typing would add a third to the time that every job takes to start.
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
 
 _STATUS_VERSION = 1
 _STATUS_BYTES = 256
@@ -30,16 +36,43 @@ def _write_status(file: int, **facts: object) -> None:
     os.pwrite(file, json.dumps({"version": _STATUS_VERSION, **facts}).encode().ljust(_STATUS_BYTES), 0)
 
 
-def _become(command: list[str], cwd: str, environment: dict[str, str], umask: int, outputs: list[int]) -> int:
+def _open_input(source: dict[str, int] | None) -> int:
+    if source:
+        try:
+            # Opened as a path first: by now the pid may be another process's, with a device as its input.
+            path = os.open(f"/proc/{source['pid']}/fd/0", os.O_PATH)
+            status = os.fstat(path)
+            if (status.st_dev, status.st_ino) == (source["device"], source["inode"]):
+                file = os.open(f"/proc/self/fd/{path}", os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
+                os.set_blocking(file, True)
+                if source["offset"]:
+                    os.lseek(file, source["offset"], os.SEEK_SET)
+                return file
+        except OSError:
+            pass
+    return os.open(os.devnull, os.O_RDONLY)
+
+
+def _set_limits(limits: dict[str, int]) -> None:
+    for name, wanted in limits.items():
+        kind = getattr(resource, f"RLIMIT_{name}")
+        hard = resource.getrlimit(kind)[1]
+        fits = hard == resource.RLIM_INFINITY or 0 <= wanted <= hard
+        resource.setrlimit(kind, (wanted if fits else hard, hard))
+
+
+def _become(launch: "dict[str, Any]", outputs: list[int]) -> int:
     """Turn this child into the job. Returns a shell's exit status if that fails."""
+    command, cwd, environment = launch["command"], launch["cwd"], launch["environment"]
     os.setsid()
     _prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)
     for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}:
         signal.signal(number, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
-    for target, file in enumerate((os.open(os.devnull, os.O_RDONLY), *outputs)):
+    for target, file in enumerate((_open_input(launch["stdin"]), *outputs)):
         os.dup2(file, target)
-    os.umask(umask)
+    os.umask(launch["umask"])
+    _set_limits(launch["limits"])
     try:
         os.chdir(cwd)
     except OSError as error:
@@ -157,9 +190,7 @@ def main() -> None:
     if (job := os.fork()) == 0:
         code = 126
         try:
-            code = _become(
-                launch["command"], launch["cwd"], launch["environment"], launch["umask"], [stdout, stderr]
-            )
+            code = _become(launch, [stdout, stderr])
         finally:
             os._exit(code)
 

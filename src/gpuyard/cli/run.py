@@ -11,7 +11,7 @@ import typer
 from gpuyard.cli.connect import connect
 from gpuyard.cli.console import say, write_output
 from gpuyard.client.connection import Client
-from gpuyard.client.context import caller_context
+from gpuyard.client.context import caller_context, caller_stdin
 from gpuyard.client.follow import Follower
 from gpuyard.model.errors import GpuyardError
 from gpuyard.model.spool import Stream
@@ -46,7 +46,7 @@ def run(
     submission = {"command": command, "name": name, "gpu_ids": gpu_ids, **request, **caller_context()}
     client = connect(to_submit=True)
     stopper = _Stopper(client)
-    job = client.submit(submission)
+    job = client.submit({**submission, "stdin": None if client.remote else caller_stdin()})
     stopper.watch(job["id"])
     if job["state"] == "pending":
         say(f"job {job['id']} is waiting: {job['reason']}")

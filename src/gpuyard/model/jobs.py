@@ -1,6 +1,6 @@
 """What a job asks for and how it is started. Both are stored as JSON, so a new field needs a default."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 State = Literal["pending", "running", "succeeded", "failed", "cancelled"]
@@ -8,6 +8,8 @@ ACTIVE_STATES = ("pending", "running")
 
 GpuIds = Literal["uuid", "index"]
 StopSignal = Literal["INT", "TERM", "KILL"]
+# Soft limits that a job takes from its caller: those that training jobs run into.
+Limit = Literal["NOFILE", "STACK", "MEMLOCK", "CORE"]
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,9 @@ class Launch:
     merge_output: bool = False
     """Send stderr to stdout's file, which keeps the order of their lines."""
     gpu_ids: GpuIds | None = None
+    limits: dict[Limit, int] = field(default_factory=dict)
+    stdin: dict[str, int] | None = None
+    """The pid of a process whose standard input the job opens, and that file's device, inode and offset."""
 
 
 @dataclass(frozen=True)

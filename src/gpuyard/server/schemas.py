@@ -1,13 +1,14 @@
 """The bodies of requests."""
 
 import os
+from dataclasses import fields
 from typing import Annotated, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
 
 from gpuyard.batch.store import Submission
 from gpuyard.catalog.vendors import Vendor
-from gpuyard.model.jobs import GpuIds, Launch, Request, StopSignal
+from gpuyard.model.jobs import GpuIds, Launch, Limit, Request, StopSignal
 from gpuyard.model.text import printable
 
 _MAX_NAME_LENGTH = 200
@@ -28,10 +29,20 @@ def _is_printable(text: str) -> str:
 
 SystemText = Annotated[str, AfterValidator(_fits_a_system_call)]
 Label = Annotated[str, Field(min_length=1, max_length=_MAX_NAME_LENGTH), AfterValidator(_is_printable)]
+Count = Annotated[int, Field(ge=0, lt=2**64)]
 
 
 class Body(BaseModel):
     model_config = ConfigDict(extra="forbid")
+
+
+class StandardInput(Body):
+    """The job opens the standard input of process `pid`, if that is still this file."""
+
+    pid: Count
+    device: Count
+    inode: Count
+    offset: Count
 
 
 class NewJob(Body):
@@ -47,6 +58,8 @@ class NewJob(Body):
     gpu_ids: GpuIds | None = None
     umask: int = Field(default=0o022, ge=0, le=0o777)
     merge_output: bool = False
+    limits: dict[Limit, Annotated[int, Field(ge=-1, lt=2**63)]] = {}
+    stdin: StandardInput | None = None
 
     @model_validator(mode="after")
     def _can_be_started(self) -> Self:
@@ -65,9 +78,7 @@ class NewJob(Body):
             owner=owner,
             name=self.name or printable(os.path.basename(self.command[0]))[:_MAX_NAME_LENGTH],
             request=Request(self.gpus, self.model, self.vendor, self.integrated, self.slots),
-            launch=Launch(
-                self.command, self.cwd, self.environment, self.umask, self.merge_output, self.gpu_ids
-            ),
+            launch=Launch(**self.model_dump(include={each.name for each in fields(Launch)})),
             idempotency_key=idempotency_key,
         )
 

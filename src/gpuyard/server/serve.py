@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import os
+import resource
 import signal
 import socket
 import sqlite3
@@ -41,6 +42,9 @@ class Options:
 
 def serve(options: Options, on_ready: Callable[[], None]) -> None:
     os.umask(0o077)
+    # Every running job and every waiting client takes a file descriptor.
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     with ExitStack() as stack:
         # The socket listens before the slow scan, so that clients wait for this server and start no other.
         listeners = [stack.enter_context(claim_home(options.home))]
