@@ -1,9 +1,11 @@
 import json
+import subprocess
 
 import pytest
 
 from gpuyard.hardware.source import scan
 from tests.support.machines import FakeMachine, a100_box, three_vendor_box
+from tests.support.requirements import require_program
 from tests.support.yard import gpuyard
 
 
@@ -185,3 +187,19 @@ def test_names_in_a_capture_cant_drive_the_terminal(machine):
     output = gpuyard("scan", machine.root).stdout
     assert "\x1b" not in output
     assert r"[red]x\x1b]0;title\x07" in output
+
+
+def test_this_kernels_sysfs_reads_as_lspci_reads_it(tmp_path):
+    require_program("lspci")
+    listing = subprocess.run(["lspci", "-Dnk"], capture_output=True, text=True, check=True).stdout
+    if not listing:
+        pytest.skip("this machine has no PCI bus")
+    (tmp_path / "lspci.txt").write_text(listing)
+    live, listed = (
+        [
+            (each.address, each.vendor_id, each.device_id, each.class_id, each.driver)
+            for each in inventory.functions
+        ]
+        for inventory in (scan(None).inventory, scan(str(tmp_path / "lspci.txt")).inventory)
+    )
+    assert live == listed
