@@ -127,7 +127,9 @@ def test_a_job_whose_caller_has_gone_reads_nothing(yard):
 
 def test_the_job_starts_with_plain_signals_and_only_its_three_files(yard):
     result = yard("run", "sh", "-c", "grep -E '^Sig(Ign|Blk)' /proc/self/status; ls /proc/$$/fd")
-    assert result.stdout.split() == ["SigBlk:", "0" * 16, "SigIgn:", "0" * 16, "0", "1", "2"]
+    _, blocked, _, ignored, *files = result.stdout.split()
+    # glibc keeps signals 32 and 33 to itself, and lets no program reset them.
+    assert (int(blocked, 16), int(ignored, 16) & ~(3 << 31), files) == (0, 0, ["0", "1", "2"])
 
 
 def test_exit_statuses(yard):
