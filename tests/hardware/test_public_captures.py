@@ -113,6 +113,12 @@ def test_models_notes_and_snapshot(shared, name, tmp_path):
     )
 
 
+@pytest.mark.parametrize("name", [name for name in ANSWERS if not name.startswith("sysfs")])
+def test_a_whole_capture_needs_no_final_newline(shared, read, name, tmp_path):
+    (tmp_path / "trimmed").write_bytes((shared / name).read_bytes().strip(b"\n"))
+    assert scan(str(tmp_path / "trimmed")).inventory == read(name)
+
+
 def test_virtual_functions_without_their_card_are_too_little(read):
     with pytest.raises(CaptureError, match=r"too little.*`gpuyard snapshot`"):
         read("sysfs/vgpu-mdev-and-vendor-vfio.tar.gz")

@@ -1,5 +1,6 @@
 """From a SOURCE, or from this machine, to a snapshot and its inventory."""
 
+import os
 import re
 import sys
 from dataclasses import dataclass
@@ -64,6 +65,8 @@ def _open(source: str) -> FileTree:
     if source == STANDARD_INPUT:
         data = sys.stdin.buffer.read(MAX_ARCHIVE_BYTES + 1)
     elif source and Path(source).is_dir():
+        # A folder that can't be listed would otherwise pass for an empty one.
+        os.listdir(source)
         return FolderTree(Path(source))
     else:
         with open(source, "rb") as file:

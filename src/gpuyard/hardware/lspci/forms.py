@@ -14,10 +14,16 @@ _MAX_FUNCTIONS = 20_000
 # What word processors and web pages make of pasted text.
 _PASTED = str.maketrans({"\u201c": '"', "\u201d": '"', "\u00a0": " ", "\u200b": None, "\ufeff": None})
 _STRAY_ENTRY = re.compile(rf"{ADDRESS}\b.*(controller|accelerators|\b03[08][02]\b)")
-# How the last line of each form can end.
-_WHOLE_ENDING = re.compile(
-    r'[])">]$|^(Kernel driver in use|Kernel modules|Flags|Rev|ProgIf|NUMANode|IOMMUGroup|Driver|Module): \S'
-    r"|^(NUMA node|IOMMU group): [0-9]|^[0-9a-f]{2,3}:( [0-9a-f]{2}){16}$|[0-9a-f]{4}$"
+_PROMPT = re.compile(r"([$#%]|```)$")
+_DISPLAY_CLASS = re.compile(r"VGA|3D|Display|accelerators")
+_NUMBERED = re.compile(r"[ \[][0-9a-f]{4}:[0-9a-f]{4}\b")
+# A GPU's name ends in brackets or an id, though not in the vendor's own brackets.
+_WHOLE_GPU_LINE = re.compile(r'(?<!AMD/ATI)[])"]$|[ :][0-9a-f]{4}$')
+# The details with which lspci can end its last entry.
+_WHOLE_DETAIL = re.compile(
+    r"(Kernel driver in use|Kernel modules|Subsystem|Driver|Module): \S.*|Capabilities: .*[>)]"
+    r"|(NUMA ?[Nn]ode|IOMMU ?[Gg]roup): [0-9]+|(Rev|ProgIf): \w\w|S?Device: (.*\[)?[0-9a-f]{4}]?"
+    r"|(30|f0|ff0):( [0-9a-f]{2}){16}"
 )
 
 
@@ -73,20 +79,24 @@ def essential_lines(text: str) -> str:
 
 def _is_cut_off(all_lines: list[str], form: Form) -> bool:
     """Whether the last line, which no newline ends, stops short of where lspci would have ended it."""
-    last = all_lines[-1].strip()
+    *earlier, last = (line.strip() for line in all_lines)
+    if not last:
+        # Only the indentation of a further detail is there.
+        return bool(earlier and earlier[-1])
     if last.count("[") != last.count("]") or last.count("(") != last.count(")") or last.count('"') % 2:
         return True
-    if not last or re.search(r"([$#%]|```)$", last):
+    if _PROMPT.search(last):
         return False
     if form is drawing:
-        return not re.search(r"\\-.*(  \S|--$)", last)
-    if lines.HEADER.match(last):
-        numbered = re.compile(r"[0-9a-f]{4}:[0-9a-f]{4}\b.{0,60}$")
-        previous = next((line for line in reversed(all_lines[:-1]) if lines.HEADER.match(line)), "")
-        if numbered.search(previous) or re.search(r" \[[0-9a-f]{4}]: ", last):
-            return not numbered.search(last)
-        # A name may end in anything, but a GPU's ends in brackets or an id.
-        return bool(_STRAY_ENTRY.search(last) and re.search("VGA|3D|Display|accel", last)) and not (
-            _WHOLE_ENDING.search(last)
-        )
-    return not _WHOLE_ENDING.search(last) and not re.match(r"(Subsystem|SDevice|Device): \S", last)
+        return "|" in last or not re.search(r"\\-.*(\s\S|[^-]--$)", last)
+    if not lines.HEADER.match(last):
+        # A detail is whole too if another device has the same one, with its own flags.
+        flags = str.maketrans("+", "-")
+        has_twin = last.count(" ") > 1 and last.translate(flags) in {
+            line.translate(flags) for line in earlier
+        }
+        return not has_twin and not _WHOLE_DETAIL.fullmatch(last)
+    previous = next((line for line in reversed(earlier) if lines.HEADER.match(line)), "")
+    if _NUMBERED.search(previous) or re.search(r" \[[0-9a-f]{4}]: ", last):
+        return not _NUMBERED.search(last)
+    return bool(_DISPLAY_CLASS.search(last)) and not _WHOLE_GPU_LINE.search(last)
