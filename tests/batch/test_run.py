@@ -241,6 +241,20 @@ def test_ctrl_c_lets_the_job_clean_up_and_a_second_one_kills_it(new_yard, box):
     assert yard.job("sh")["signal"] == signal.SIGKILL
 
 
+def test_a_repeated_sigterm_does_not_cut_the_clean_up_short(new_yard, box):
+    yard = new_yard(box, config="kill_grace_s = 3600")
+    script = "trap 'echo saving' TERM; trap 'exit 0' USR1; echo $$; while :; do sleep 0.1; done"
+    process = yard.start("run", "sh", "-c", script)
+    job = int(process.stdout.readline())
+    process.terminate()
+    assert process.stdout.readline() == "saving\n"
+    process.terminate()
+    # By the time another command has run, a SIGKILL would have arrived.
+    assert "running" in yard("jobs").stdout
+    os.kill(job, signal.SIGUSR1)
+    assert (process.wait(), yard.job("sh")["exit_status"]) == (143, 0)
+
+
 def test_what_a_job_leaves_behind_is_ended_before_its_gpu_is_free(new_yard, box):
     yard = new_yard(box, config="kill_grace_s = 0.2")
     result = yard("run", "sh", "-c", f"({FAMILY}) | head -n 3")
@@ -280,7 +294,8 @@ def test_a_job_outlives_a_killed_client_until_it_is_cancelled(yard):
 def test_two_private_servers_never_hand_out_the_same_real_gpu(new_yard, nvml):
     ours, theirs = new_yard(), new_yard()
     wanted = ("--model", "10de:20b5", "--gpus")
-    held = ours.hold("first", *wanted, 3).stdout.readline().strip().split(",")
+    first = ours.hold("first", *wanted, 3)
+    held = first.stdout.readline().strip().split(",")
     ours.kill_server()
     last = theirs.hold("last", *wanted, 1).stdout.readline().strip()
     assert sorted([*held, last]) == [f"{nvml}:a{index}:00.0" for index in range(4)]
@@ -288,6 +303,7 @@ def test_two_private_servers_never_hand_out_the_same_real_gpu(new_yard, nvml):
     assert "3 held by another gpuyard server" in theirs.job("waiting")["reason"]
     ours.release("first")
     until(lambda: theirs.runs("waiting"))
+    assert first.wait() == 0
 
 
 def test_a_driver_that_starts_working_is_noticed(new_yard, nvml, tmp_path, monkeypatch):

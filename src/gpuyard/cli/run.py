@@ -67,7 +67,7 @@ def run(
 
 
 class _Stopper:
-    """Ends the job when this process is told to end. A second signal kills it at once."""
+    """Ends the job when this process is told to end. A second Ctrl-C kills it at once."""
 
     def __init__(self, client: Client) -> None:
         self.received: int | None = None
@@ -91,7 +91,11 @@ class _Stopper:
                 say(f"can't write the job's output: {error.strerror}; the job is ended, see `gpuyard logs`")
 
     def _request(self, number: int) -> None:
-        self._requests.put("KILL" if self.received else "INT" if number == signal.SIGINT else "TERM")
+        if number == signal.SIGINT:
+            self._requests.put("KILL" if self.received else "INT")
+        elif not self.received:
+            # A closing terminal, or `timeout`, sends its signal twice; the job still gets its grace.
+            self._requests.put("TERM")
         self.received = self.received or number
 
     def _cancel(self, job: int) -> None:
