@@ -1,6 +1,8 @@
 """The agent with real kubelets and containerd. Only the GPUs are made up."""
 
 import json
+import os
+import signal
 import subprocess
 
 import pytest
@@ -165,6 +167,22 @@ def test_other_hardware_replaces_the_agents_labels_and_resources_and_no_others(c
         cluster.stop_agent("n3")
         cluster.start_agent("n3", machines["n3"])
     assert cluster.labels("n3") == before
+
+
+def test_a_node_that_has_lost_its_gpus_loses_gpuyards_labels_whoever_wrote_them(lab, tmp_path):
+    node = {"apiVersion": "v1", "kind": "Node", "metadata": {"name": "restored"}}
+    node["metadata"]["labels"] = {"gpuyard.io/model": "K80", "gpuyard.io/pool": "train"}
+    lab.kubectl("create", "-f", "-", input=json.dumps(node))
+    # It has no GPU to offer, so it may borrow n1's network.
+    command = lab.agent_command("n1", FakeMachine(tmp_path).root, name="restored")
+    with subprocess.Popen(command, start_new_session=True) as agent:
+        try:
+            until(
+                lambda: lab.labels("restored") == {"gpuyard.io/pool": "train", "gpuyard.io/simulated": "true"}
+            )
+        finally:
+            os.killpg(agent.pid, signal.SIGKILL)
+            lab.kubectl("delete", "node", "restored")
 
 
 def test_a_wrong_node_name_is_refused_and_creates_no_node(lab, machines):

@@ -10,7 +10,9 @@ import yaml
 from lightkube import ApiError, Client, ConfigError, KubeConfig
 from lightkube.models.meta_v1 import ObjectMeta
 from lightkube.resources.core_v1 import Node
+from lightkube.types import PatchType
 
+from gpuyard.kube.names import OWN_LABELS
 from gpuyard.model.errors import GpuyardError
 
 _FIELD_MANAGER = "gpuyard-agent"
@@ -51,6 +53,10 @@ class Cluster:
             # Without the uid, applying to a node that has just been deleted would create it.
             wanted = Node(metadata=ObjectMeta(name=name, uid=metadata.uid, labels=dict(labels)))
             self._client.apply(wanted, field_manager=_FIELD_MANAGER, force=True)
+            # gpuyard's own keys go whoever wrote them, as on a node that was restored from a backup.
+            if stale := OWN_LABELS.intersection(metadata.labels or ()) - labels.keys():
+                removal = {"metadata": {"labels": dict.fromkeys(stale)}}
+                self._client.patch(Node, name, removal, patch_type=PatchType.MERGE)
 
 
 @contextmanager

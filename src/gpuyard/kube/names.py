@@ -8,6 +8,7 @@ VENDOR_LABEL = "gpuyard.io/vendor"
 MODEL_LABEL = "gpuyard.io/model"
 COUNT_LABEL = "gpuyard.io/count"
 SIMULATED_LABEL = "gpuyard.io/simulated"
+OWN_LABELS = frozenset({VENDOR_LABEL, MODEL_LABEL, COUNT_LABEL, SIMULATED_LABEL})
 MIXED = "mixed"
 
 MAX_NAME_LENGTH = 63
