@@ -47,7 +47,7 @@ def test_stop_starts_no_server(yard):
 
 
 def test_a_server_started_on_demand_ends_once_idle(new_yard, box):
-    yard = new_yard(box, config="idle_exit_s = 0.5")
+    yard = new_yard(box, config="idle_exit_s = 2")
     job = yard.hold("job")
     yard.release("job")
     assert job.wait() == 0

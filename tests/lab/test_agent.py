@@ -205,7 +205,16 @@ def test_get_and_patch_on_nodes_are_all_the_rights_that_the_agent_needs(cluster,
     cluster.kubectl(
         "create", "clusterrolebinding", "agent", "--clusterrole=agent", "--serviceaccount=default:agent"
     )
-    cluster.kubectl("auth", "can-i", "patch", "nodes", "--as=system:serviceaccount:default:agent")
+    may_patch = [
+        cluster.state / "kubectl",
+        "auth",
+        "can-i",
+        "patch",
+        "nodes",
+        "--kubeconfig",
+        tmp_path / "config",
+    ]
+    until(lambda: subprocess.run(may_patch, capture_output=True).returncode == 0)
     cluster.stop_agent("n1")
     cluster.kubectl("label", "node", "n1", "gpuyard.io/model-")
     cluster.start_agent("n1", machines["n1"], kubeconfig=tmp_path / "config")
