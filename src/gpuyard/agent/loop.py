@@ -46,8 +46,8 @@ class _Agent:
             return node_labels(found.inventory, self._gpus(found), bool(self._options.snapshot), timestamp)
 
         # A new time at every scan would make every scan a write to the node.
-        if labels(0) != self._described:
-            self._described, self._timestamp = labels(0), int(time.time())
+        if (described := labels(0)) != self._described:
+            self._described, self._timestamp = described, int(time.time())
         wanted = labels(self._timestamp)
         self._cluster.set_node_labels(self._options.node, wanted)
         self._report("labels", f"node {self._options.node} has {len(wanted)} labels from gpuyard")

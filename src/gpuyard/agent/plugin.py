@@ -37,8 +37,11 @@ class DevicePlugin:
         self._registered: tuple[FileIdentity, FileIdentity] | None = None
 
     def update(self, offer: Offer) -> None:
+        self._offer = offer
+        self._wake_watchers()
+
+    def _wake_watchers(self) -> None:
         with self._changed:
-            self._offer = offer
             self._changed.notify_all()
 
     def keep_registered(self) -> None:
@@ -102,7 +105,7 @@ class DevicePlugin:
                 ) from error
 
     def _list_and_watch(self, _: api.Empty, context: grpc.ServicerContext) -> Iterator[api.DeviceList]:
-        context.add_callback(lambda: self.update(self._offer))
+        context.add_callback(self._wake_watchers)
         sent = None
         while True:
             with self._changed:

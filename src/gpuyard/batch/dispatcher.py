@@ -75,11 +75,13 @@ class Dispatcher:
     async def submit(self, submission: Submission) -> int:
         if (known := self._store.job_with_key(submission)) is not None:
             return known
-        if self._rescan and self.machine.refusal(submission.request):
+        refusal = self.machine.refusal(submission.request)
+        if refusal and self._rescan:
             # A driver may have been installed since the last look.
             self.machine = await self._rescan()
             self._wake()
-        if refusal := self.machine.refusal(submission.request):
+            refusal = self.machine.refusal(submission.request)
+        if refusal:
             raise RefusedError(refusal)
 
         def write() -> tuple[int, bool]:

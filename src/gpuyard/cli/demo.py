@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from gpuyard.cli.console import say, say_if_pretend
+from gpuyard.cli.console import say
+from gpuyard.cli.scan import scan_machine
 from gpuyard.cli.tables import print_inventory, print_jobs, print_topology
 from gpuyard.client.connection import Client, Json, stop_server
 from gpuyard.client.context import caller_context
@@ -58,11 +59,9 @@ def _usable(inventory: "Inventory") -> list["Gpu"]:
 def _choose_machine() -> tuple[str | None, "Inventory"]:
     from gpuyard.hardware.source import scan
 
-    source = pretend_source()
-    inventory = scan(source).inventory
-    say_if_pretend(source)
+    inventory = scan_machine().inventory
     if _usable(inventory):
-        return source, inventory
+        return pretend_source(), inventory
     found = "No GPU here can take jobs (`gpuyard scan` says why)" if inventory.gpus else "No GPU was found"
     print(
         f"{found}, so this demo uses a bundled example machine. Its GPUs are made up; the queue is real.",

@@ -1,6 +1,7 @@
 """The client: finds the server, and makes one connection for each request."""
 
 import os
+import socket
 import time
 from collections.abc import Mapping
 from typing import Any
@@ -37,13 +38,23 @@ class Client:
         return cls(Home.find(), pretend_source(), url, token)
 
     def request_once(
-        self, method: str, path: str, body: object = None, headers: Mapping[str, str] = {}
+        self,
+        method: str,
+        path: str,
+        body: object = None,
+        headers: Mapping[str, str] = {},
+        *,
+        start: bool = True,
     ) -> Json:
+        """`start` says whether an embedded server is started if there is none."""
+        connection: socket.socket | None
         if self.remote:
             connection = self.remote.connect()
             path, headers = self.remote.prefix + path, {**self.remote.headers, **headers}
-        else:
+        elif start:
             connection = embedded.connect_or_start(self.home, self.snapshot)
+        elif not (connection := embedded.connect(self.home)):
+            raise ServerGoneError("no server is running")
         with connection:
             answer: Json = exchange(connection, method, path, body, headers)
         return answer

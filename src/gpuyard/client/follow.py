@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from gpuyard.client import embedded
 from gpuyard.client.connection import Client, Json
-from gpuyard.client.http import ServerGoneError, exchange
+from gpuyard.client.http import ServerGoneError
 from gpuyard.model.errors import GpuyardError
 from gpuyard.model.jobs import ACTIVE_STATES
 from gpuyard.model.spool import STREAMS, Spool, Stream
@@ -35,7 +35,7 @@ class Follower:
         last_answer = time.monotonic()
         while True:
             try:
-                answer = self._poll()
+                answer = self._client.request_once("GET", self._path(_WAIT_S), start=False)
             except ServerGoneError as error:
                 if not self._client.remote:
                     self._outlast_stop()
@@ -52,15 +52,6 @@ class Follower:
     def _path(self, wait_s: int) -> str:
         offsets = "&".join(f"{stream}={offset}" for stream, offset in self._offsets.items())
         return f"/v1/jobs/{self.job['id']}/output?{offsets}&state={self.job['state']}&wait={wait_s}"
-
-    def _poll(self) -> Json:
-        if self._client.remote:
-            return self._client.request_once("GET", self._path(_WAIT_S))
-        if not (connection := embedded.connect(self._client.home)):
-            raise ServerGoneError
-        with connection:
-            answer: Json = exchange(connection, "GET", self._path(_WAIT_S), None, {})
-        return answer
 
     def _take(self, answer: Json) -> bool:
         self.job = answer["job"]

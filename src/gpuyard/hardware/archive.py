@@ -10,7 +10,7 @@ import zlib
 from collections.abc import Callable
 from typing import IO
 
-from gpuyard.hardware.tree import MAX_FILE_BYTES, MemoryTree, oversized
+from gpuyard.hardware.tree import MAX_FILE_BYTES, MemoryTree, oversized, points_outside
 from gpuyard.model.errors import CaptureError
 
 MAX_ARCHIVE_BYTES = 64 << 20
@@ -94,7 +94,7 @@ def _inside(name: str) -> str:
     if len(name) > _MAX_PATH_LENGTH:
         raise tarfile.ReadError
     if name.startswith("/") or ".." in name.split("/"):
-        raise CaptureError(f"its path {name} points outside the snapshot; save one with `gpuyard snapshot`")
+        raise points_outside(f"its path {name}")
     path = posixpath.normpath(name)
     return "" if path == "." else path
 

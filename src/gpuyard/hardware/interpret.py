@@ -33,7 +33,8 @@ _INTEL_INTEGRATED_ADDRESS = "0000:00:02.0"
 
 def interpret(snapshot: Snapshot) -> Inventory:
     listing = _read_listing(snapshot)
-    functions = {function.address: function for function in sorted(listing.functions, key=_position)}
+    listing.functions.sort(key=_position)
+    functions = {function.address: function for function in listing.functions}
     cards = [each for each in functions.values() if is_gpu(each) and not each.physical_function]
     notes = list(listing.notes)
     views: dict[str, DriverView] = {}
@@ -130,9 +131,7 @@ def _describe(card: PciFunction, view: DriverView | None, listing: PciListing) -
         numa_node=view.numa_node if card.numa_node is None else card.numa_node,
         iommu_group=card.iommu_group,
         virtual_functions=tuple(
-            each.address
-            for each in sorted(listing.functions, key=_position)
-            if each.physical_function == card.address
+            each.address for each in listing.functions if each.physical_function == card.address
         ),
         total_vfs=card.total_vfs,
         pcie_generation=card.link_generation or view.link_generation,

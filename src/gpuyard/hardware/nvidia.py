@@ -17,7 +17,8 @@ def read_nvidia(snapshot: Snapshot, bound: list[PciFunction]) -> DriverReport:
     """`bound` are the GPUs that the driver holds or, where the source does not say, may hold."""
     report = DriverReport()
     views = {function.address: DriverView() for function in bound} | _read_proc(snapshot)
-    views = {address: replace(view, version=_module_version(snapshot)) for address, view in views.items()}
+    version = _module_version(snapshot)
+    views = {address: replace(view, version=version) for address, view in views.items()}
     order: list[str | None] = [*sorted(views, key=address_numbers)]
     if (xml := snapshot.text(NVIDIA_XML)) is not None:
         listed = read_report(xml)

@@ -18,6 +18,7 @@ VERSION_FILE = "gpuyard-snapshot-version"
 
 PCI_DEVICES = "sys/bus/pci/devices"
 KFD_NODES = "sys/class/kfd/kfd/topology/nodes"
+DRM_NODES = (f"{PCI_DEVICES}/*/drm/*", "sys/devices/platform/amdgpu_xcp*/drm/*")
 NVIDIA_PROC = "proc/driver/nvidia"
 MACHINE_TYPE = "sys/class/dmi/id/product_name"
 NVIDIA_XML = "nvidia-smi.xml"
@@ -51,8 +52,7 @@ _NAMING_LINKS = (
 _FOLDERS = (
     PCI_DEVICES,
     f"{PCI_DEVICES}/*",
-    f"{PCI_DEVICES}/*/drm/*",
-    "sys/devices/platform/amdgpu_xcp*/drm/*",
+    *DRM_NODES,
     f"{NVIDIA_PROC}/gpus/*",
     "dev",
 )

@@ -5,7 +5,7 @@ import re
 
 from gpuyard.hardware.numbers import decimal, hexadecimal
 from gpuyard.hardware.pci import PciFunction, link_generation, parse_address
-from gpuyard.hardware.snapshot import PCI_DEVICES, Snapshot
+from gpuyard.hardware.snapshot import DRM_NODES, PCI_DEVICES, Snapshot
 
 _DRM_NODE = re.compile(r"(card|renderD)[0-9]+")
 
@@ -54,7 +54,7 @@ def drm_nodes(snapshot: Snapshot) -> dict[str, list[str]]:
     """The nodes under /dev/dri of each PCI address, and of each of AMD's partition devices."""
     owners = {
         posixpath.basename(entry): entry.split("/")[-3]
-        for pattern in (f"{PCI_DEVICES}/*/drm/*", "sys/devices/platform/amdgpu_xcp*/drm/*")
+        for pattern in DRM_NODES
         for entry in snapshot.glob(pattern)
     }
     for name in snapshot.names("sys/class/drm"):

@@ -53,7 +53,7 @@ class FileTree(ABC):
                 continue
             if name == "..":
                 if not real:
-                    raise _escape(posixpath.join(start, path))
+                    raise points_outside(posixpath.join(start, path))
                 real = posixpath.dirname(real)
                 continue
             candidate = posixpath.join(real, name)
@@ -62,7 +62,7 @@ class FileTree(ABC):
                 real = candidate
                 continue
             if target.startswith("/"):
-                raise _escape(candidate)
+                raise points_outside(candidate)
             if seen:
                 seen(candidate, target)
             pending += target.split("/")[::-1]
@@ -97,7 +97,7 @@ class FileTree(ABC):
         return posixpath.basename(target.rstrip("/")) if target else None
 
 
-def _escape(path: str) -> CaptureError:
+def points_outside(path: str) -> CaptureError:
     return CaptureError(f"{path} points outside the snapshot; save one with `gpuyard snapshot`")
 
 
