@@ -128,12 +128,13 @@ def test_a_full_disk_refuses_new_jobs_and_keeps_the_status_of_running_ones(yard)
             inside = Path(f"/proc/{server.pid}/root{yard.home.path}")
             yard.client.home = type(yard.home)(inside)
             until(yard.client.home.socket.exists)
-            submit(yard, "filler", f"cat /dev/zero > {yard.home.path}/fill; exit 6")
+            submit(yard, "filler", f"cat /dev/zero > {yard.home.path}/fill; echo unstored; exit 6")
             until(lambda: (inside / "fill").exists() and not Spool(inside / "spool", 1, 1).has_shepherd())
             with pytest.raises(GpuyardError, match="disk is full"):
                 submit(yard, "refused", "true")
             (inside / "fill").unlink()
             assert yard.wait_for("filler", "failed")["exit_status"] == 6
+            assert "output was lost" in yard.job("filler")["reason"]
             assert submit(yard, "later", "true")["id"] == 2
             yard.wait_for("later", "succeeded")
         finally:

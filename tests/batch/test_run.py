@@ -164,6 +164,13 @@ def test_output_arrives_whole_on_its_own_stream_and_in_order_on_a_shared_one(yar
     assert shared.communicate()[0].splitlines()[1:] == ["1", "2", "3"]
 
 
+def test_writing_to_dev_stdout_or_dev_stderr_loses_nothing(yard):
+    script = "echo one; echo a >&2; echo two > /dev/stdout; echo b | tee /dev/stderr; echo three"
+    result = yard("run", "sh", "-c", script)
+    assert result.stdout.split() == ["one", "two", "b", "three"]
+    assert result.stderr.splitlines()[1:] == ["a", "b"]
+
+
 def test_python_output_reaches_a_terminal_while_the_job_runs(yard, monkeypatch):
     monkeypatch.delenv("PYTHONUNBUFFERED", raising=False)
     screen, terminal = pty.openpty()

@@ -27,6 +27,8 @@ _STATUS_BYTES = 256
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _KILL_INTERVAL_S = 0.1
+# The most that a job can make a pipe hold without privilege.
+_PIPE_BYTES = 1 << 20
 
 _prctl = ctypes.CDLL(None).prctl
 
@@ -34,6 +36,26 @@ _prctl = ctypes.CDLL(None).prctl
 def _write_status(file: int, **facts: object) -> None:
     # The same length each time: the last write must succeed even if the job has filled the disk.
     os.pwrite(file, json.dumps({"version": _STATUS_VERSION, **facts}).encode().ljust(_STATUS_BYTES), 0)
+
+
+class _Output:
+    """The job writes to a pipe: given the file itself, `echo x > /dev/stderr` would truncate it."""
+
+    def __init__(self, path: str) -> None:
+        self._file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+        self.reader, self.writer = os.pipe()
+        os.set_blocking(self.reader, False)
+        self.is_whole = True
+
+    def store(self) -> None:
+        try:
+            data = os.read(self.reader, _PIPE_BYTES)
+            self.is_whole &= os.write(self._file, data) == len(data)
+        except BlockingIOError:
+            pass
+        except OSError:
+            # A full disk costs output, not the job.
+            self.is_whole = False
 
 
 def _open_input(source: dict[str, int] | None) -> int:
@@ -139,10 +161,12 @@ def _reap() -> tuple[dict[int, int], bool]:
         ended[pid] = status
 
 
-def _watch(job: int, control: int, wakeup: int, grace_s: float) -> tuple[int, bool]:
+def _watch(
+    job: int, control: int, wakeup: int, outputs: dict[int, _Output], grace_s: float
+) -> tuple[int, bool]:
     """Wait until no process is left. Returns the job's wait status, and whether it was cancelled."""
     events = select.poll()
-    for file in (control, wakeup):
+    for file in (control, wakeup, *outputs):
         events.register(file, select.POLLIN)
     status, cancelled, kill_at = None, False, None
     to_send: list[int] = []
@@ -153,6 +177,8 @@ def _watch(job: int, control: int, wakeup: int, grace_s: float) -> tuple[int, bo
             # What a job leaves behind would keep using GPUs that now go to the next job.
             to_send.append(signal.SIGTERM)
         if status is not None and not any_left:
+            for output in outputs.values():
+                output.store()
             return status, cancelled
         if to_send and kill_at is None:
             kill_at = time.monotonic() + grace_s
@@ -162,6 +188,9 @@ def _watch(job: int, control: int, wakeup: int, grace_s: float) -> tuple[int, bo
         while to_send:
             _signal_all(to_send.pop(0))
         for file, _ in events.poll(None if remaining is None else remaining * 1000):
+            if file in outputs:
+                outputs[file].store()
+                continue
             numbers = os.read(file, 256)
             cancelled |= file == control and status is None
             to_send += [number for number in numbers if number != signal.SIGCHLD]
@@ -180,25 +209,27 @@ def main() -> None:
         signal.signal(number, lambda *_: None)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
 
-    def create(name: str, flags: int = 0) -> int:
-        return os.open(os.path.join(spool, name), os.O_WRONLY | os.O_CREAT | flags, 0o600)
-
-    stdout = create("stdout", os.O_APPEND)
-    stderr = stdout if launch["merge_output"] else create("stderr", os.O_APPEND)
-    status_file = create("status")
+    stdout = _Output(os.path.join(spool, "stdout"))
+    stderr = stdout if launch["merge_output"] else _Output(os.path.join(spool, "stderr"))
+    status_file = os.open(os.path.join(spool, "status"), os.O_WRONLY | os.O_CREAT, 0o600)
     _write_status(status_file)
     if (job := os.fork()) == 0:
         code = 126
         try:
-            code = _become(launch, [stdout, stderr])
+            code = _become(launch, [stdout.writer, stderr.writer])
         finally:
             os._exit(code)
 
-    status, cancelled = _watch(job, control, wakeup, launch["grace_s"])
+    outputs = {output.reader: output for output in (stdout, stderr)}
+    status, cancelled = _watch(job, control, wakeup, outputs, launch["grace_s"])
     code = os.waitstatus_to_exitcode(status)
     killed_by = -code if code < 0 else None
     _write_status(
-        status_file, exit_status=128 + killed_by if killed_by else code, signal=killed_by, cancelled=cancelled
+        status_file,
+        exit_status=128 + killed_by if killed_by else code,
+        signal=killed_by,
+        cancelled=cancelled,
+        output_lost=not (stdout.is_whole and stderr.is_whole),
     )
     # The locks go first, so that they are free when the server sees the FIFO close.
     for file in (*locks, control):

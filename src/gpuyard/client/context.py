@@ -23,7 +23,7 @@ def caller_context() -> dict[str, object]:
         name: value for name, value in os.environ.items() if name not in (SERVER_VARIABLE, TOKEN_VARIABLE)
     }
     if os.isatty(1):
-        # The job writes to a file, where Python would hold its lines back.
+        # The job writes to a pipe, where Python would hold its lines back.
         environment.setdefault("PYTHONUNBUFFERED", "1")
     merge_output = bool(sys.stdout and sys.stderr) and os.path.sameopenfile(1, 2)
     return {

@@ -52,6 +52,7 @@ class Spool:
     def ending(self) -> Ending | None:
         try:
             status = json.loads(self.status.read_bytes())
-            return Ending(status["exit_status"], status["signal"], status["cancelled"])
+            reason = "some of its output was lost; check the server's disk" if status["output_lost"] else None
+            return Ending(status["exit_status"], status["signal"], status["cancelled"], reason)
         except (OSError, ValueError, KeyError):
             return None
