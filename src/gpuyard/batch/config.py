@@ -7,9 +7,8 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from gpuyard.model.errors import GpuyardError
+from gpuyard.model.files import read_text
 from gpuyard.model.jobs import GpuIds
-
-_MAX_BYTES = 1 << 20
 
 
 class Config(BaseModel):
@@ -25,17 +24,7 @@ class Config(BaseModel):
 
 def load_config(path: Path) -> Config:
     try:
-        with path.open("rb") as file:
-            data = file.read(_MAX_BYTES + 1)
-        if len(data) > _MAX_BYTES:
-            raise GpuyardError(f"{path} is larger than the limit of 1 MiB; is it the right file?")
-        return Config.model_validate(tomllib.loads(data.decode("utf-8-sig")))
-    except FileNotFoundError:
-        return Config()
-    except OSError as error:
-        raise GpuyardError(f"{path}: {error.strerror}; check its permissions") from error
-    except UnicodeDecodeError as error:
-        raise GpuyardError(f"{path} is not UTF-8 text; save it as UTF-8") from error
+        return Config.model_validate(tomllib.loads(read_text(path))) if path.exists() else Config()
     except tomllib.TOMLDecodeError as error:
         raise GpuyardError(f"{path} is not valid TOML: {error}") from error
     except ValidationError as error:

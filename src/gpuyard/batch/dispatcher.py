@@ -6,6 +6,7 @@ then applies them to memory, so that what is acknowledged is stored and a failed
 
 import asyncio
 import logging
+import os
 import secrets
 import socket
 import sqlite3
@@ -24,6 +25,7 @@ from gpuyard.batch.store import Attempt, JobView, Store, Submission
 from gpuyard.batch.visibility import job_environment
 from gpuyard.model.errors import RefusedError, StorageError
 from gpuyard.model.jobs import Ending, Launch, Request, StopSignal
+from gpuyard.model.paths import MAINTENANCE
 from gpuyard.scheduler.fifo import Start, schedule
 from gpuyard.scheduler.machine import Machine
 
@@ -61,6 +63,7 @@ class Dispatcher:
         self._loop = asyncio.get_running_loop()
         self._inbox: list[_Change] = []
         self._step_is_due = False
+        self._look_again: asyncio.TimerHandle | None = None
         # Each line is an ordered set of job ids.
         self._lines: dict[Request, dict[int, None]] = {}
         self._waits: dict[Request, str] = {}
@@ -228,6 +231,12 @@ class Dispatcher:
 
     def _decide(self, locks: dict[int, list[socket.socket]]) -> list[Start]:
         """The jobs to start, with their GPUs' locks added to `locks`."""
+        if self._rescan and self._lines and os.path.exists(MAINTENANCE):
+            self._waits = dict.fromkeys(
+                self._lines, f"`gpuyard apply` is servicing this host ({MAINTENANCE})"
+            )
+            self._look_again = self._look_again or self._loop.call_later(_RETRY_S, self._end_of_pause)
+            return []
         busy = {gpu["id"] for attempt in self._running.values() for gpu in attempt.gpus}
         free_slots = self.machine.slots - sum(attempt.request.slots for attempt in self._running.values())
         decision = schedule(self._lines, self.machine, busy | self._locks.held_elsewhere, free_slots)
@@ -245,6 +254,10 @@ class Dispatcher:
                 return self._decide(locks)
             locks[start.job] = held
         return decision.starts
+
+    def _end_of_pause(self) -> None:
+        self._look_again = None
+        self._wake()
 
     def _attempt(self, start: Start) -> Attempt:
         gpus = [{"id": gpu.id, "model": gpu.model, "uuid": gpu.view.uuid} for gpu in start.gpus]

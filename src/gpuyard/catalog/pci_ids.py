@@ -35,6 +35,10 @@ def device_name(vendor: Vendor, device_id: str) -> str | None:
     return _bundled()[vendor].get(device_id) or _system()[vendor].get(device_id)
 
 
+def bundled_names(vendor: Vendor) -> dict[str, str]:
+    return _bundled()[vendor]
+
+
 def name_sold_as(vendor: Vendor, market_name: str) -> str | None:
     return next(
         (listed for listed in _bundled()[vendor].values() if listed.endswith(f"[{market_name}]")), None

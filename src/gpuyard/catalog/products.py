@@ -3,13 +3,15 @@
 import csv
 from dataclasses import dataclass
 from functools import cache
+from typing import cast
 
 from gpuyard.catalog.files import data_text
+from gpuyard.catalog.vendors import Vendor
 
 
 @dataclass(frozen=True)
 class Product:
-    vendor: str
+    vendor: Vendor
     device_id: str
     subsystem_id: str
     model: str
@@ -23,7 +25,7 @@ def products() -> tuple[Product, ...]:
     lines = (line for line in data_text("models.csv").splitlines() if not line.startswith("#"))
     return tuple(
         Product(
-            vendor=row["vendor"],
+            vendor=cast(Vendor, row["vendor"]),
             device_id=row["device_id"],
             subsystem_id=row["subsystem_id"],
             model=row["model"],

@@ -10,13 +10,13 @@ import typer
 from rich.cells import cell_len, set_cell_size
 
 from gpuyard.model.spool import Stream
-from gpuyard.model.text import printable
+from gpuyard.model.text import printable, redacted
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, for programs.")]
 
 
 def say(message: str) -> None:
-    print(f"gpuyard: {printable(message)}", file=sys.stderr, flush=True)
+    print(f"gpuyard: {printable(redacted(message))}", file=sys.stderr, flush=True)
 
 
 def say_if_pretend(snapshot: str | None) -> None:

@@ -1,12 +1,28 @@
 """The command's entry point, and the one place where an error becomes a line and an exit status."""
 
 import sys
+from collections.abc import Callable
 from typing import Annotated
 
 import typer
 
 from gpuyard import __version__
-from gpuyard.cli import agent, demo, jobs, run, scan, server, tokens
+from gpuyard.cli import (
+    agent,
+    apply,
+    demo,
+    doctor,
+    drivers,
+    jobs,
+    mig,
+    plan,
+    run,
+    scan,
+    server,
+    spec,
+    tokens,
+    vgpu,
+)
 from gpuyard.cli.console import say
 from gpuyard.model.errors import GpuyardError
 
@@ -37,9 +53,16 @@ app.command()(scan.scan)
 app.command()(scan.snapshot)
 # Everything from the command's first word on belongs to the job, with or without `--`.
 app.command(context_settings={"allow_interspersed_args": False})(run.run)
-for command in (jobs.jobs, jobs.logs, jobs.cancel, server.serve, server.stop, agent.agent, demo.demo):
+_COMMANDS: tuple[Callable[..., None], ...] = (
+    *(jobs.jobs, jobs.logs, jobs.cancel, server.serve, server.stop),
+    *(spec.init, spec.check, spec.schema, drivers.drivers, mig.mig),
+    *(plan.plan, apply.apply, apply.undo, doctor.doctor, doctor.verify),
+    *(agent.agent, demo.demo),
+)
+for command in _COMMANDS:
     app.command()(command)
 app.add_typer(tokens.app, name="token")
+app.add_typer(vgpu.app, name="vgpu")
 
 
 def main() -> None:

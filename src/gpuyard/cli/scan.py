@@ -7,9 +7,11 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from gpuyard.cli import fleet
 from gpuyard.cli.console import AsJson, print_json, say, say_if_pretend
 from gpuyard.cli.tables import print_inventory, print_topology
 from gpuyard.model.errors import CaptureError, GpuyardError
+from gpuyard.model.files import replace_file
 from gpuyard.model.settings import pretend_source
 from gpuyard.model.text import counted
 
@@ -61,27 +63,23 @@ def snapshot(
     force: Annotated[
         bool, typer.Option("--force", help="Replace FILE even if it is not a snapshot.")
     ] = False,
+    host: fleet.OneHost = None,
+    spec_file: fleet.SshFrom = None,
 ) -> None:
-    """Save what a scan reads, without host names or serial numbers.
+    """Save what scan, plan and doctor read, without host names, serial numbers or passwords.
 
     Example: gpuyard snapshot gpu01.tar.gz
     """
-    from gpuyard.hardware.archive import write_archive
+    if host:
+        fleet.patch_for_hosts()
+    from gpuyard.remote.saving import snapshot_bytes
 
     if os.path.exists(file) and not os.path.isfile(file):
         raise GpuyardError(f"{file} is not a regular file; name one, such as snapshot.tar.gz")
     if os.path.exists(file) and not force and not _is_replaceable(file):
         raise GpuyardError(f"{file} exists and is not a snapshot; choose another name, or add --force")
-    result = scan_machine()
-    partial = file.with_name(f".{file.name}.{os.getpid()}")
-    try:
-        with partial.open("xb") as output:
-            output.write(write_archive(result.snapshot, file.name))
-        partial.replace(file)
-    except OSError as error:
-        if os.path.exists(partial):
-            partial.unlink()
-        raise GpuyardError(f"can't write {file}: {error.strerror}; choose another place") from error
+    result, _ = fleet.one_host(host, fleet.load_spec(spec_file) if spec_file else None)
+    replace_file(file, snapshot_bytes(result.tree, file.name))
     say(f"saved a snapshot with {counted(len(result.inventory.gpus), 'GPU')} to {file}")
 
 

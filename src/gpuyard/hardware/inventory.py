@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 
+from gpuyard.catalog.kinds import Kind
 from gpuyard.catalog.matching import matches
 from gpuyard.catalog.vendors import VENDOR_IDS, VENDOR_NAMES, Vendor
 from gpuyard.hardware.links import Links
@@ -46,7 +47,7 @@ class DriverView:
     """Its own nodes, relative to /dev."""
     problem: str | None = None
     details: Mapping[str, str] = field(default_factory=dict, hash=False)
-    """Facts that only one vendor has, for that vendor's node labels."""
+    """Facts that only one vendor has."""
 
 
 @dataclass
@@ -89,6 +90,11 @@ class Gpu:
     def label(self) -> str:
         """The model, or failing that the ids."""
         return self.model or f"{VENDOR_NAMES[self.vendor]}-{self.device_id or 'GPU'}"
+
+    @property
+    def kind(self) -> Kind:
+        device_ids = (self.device_id,) if self.device_id else ()
+        return Kind(self.vendor, self.label, device_ids, self.architecture, self.compute_capability)
 
     def is_model(self, query: str) -> bool:
         """Whether a model name as people type it, or PCI ids such as `10de:20b0`, describe this GPU."""

@@ -23,8 +23,20 @@ _READ_ELEMENTS = {
     *("fb_memory_usage", "total", "gpu_virtualization_mode", "virtualization_mode"),
     *("mig_mode", "current_mig", "mig_devices", "mig_device", "profile"),
     *("device_attributes", "shared", "multiprocessor_count", "fabric", "state", "cliqueId", "clusterUuid"),
+    *("pending_mig", "ecc_mode", "current_ecc", "pending_ecc", "status", "gpu_recovery_action"),
+    *("vgpu_software_licensed_product", "grid_licensed_product", "license_status"),
     *("pci", "pci_bus_id", "pci_device_id", "pci_sub_system_id", "pci_gpu_link_info"),
     *("pcie_gen", "max_link_gen", "max_device_link_gen", "link_widths", "current_link_width"),
+}
+_STATES = {
+    "mig": ("mig_mode/current_mig",),
+    "pending_mig": ("mig_mode/pending_mig",),
+    "ecc": ("ecc_mode/current_ecc",),
+    "pending_ecc": ("ecc_mode/pending_ecc",),
+    "fabric_state": ("fabric/state",),
+    "fabric_status": ("fabric/status",),
+    "recovery_action": ("gpu_recovery_action",),
+    "licence": ("vgpu_software_licensed_product/license_status", "grid_licensed_product/license_status"),
 }
 _MAX_DEPTH = 6
 # nvidia-smi prints an error where the value would stand.
@@ -110,6 +122,7 @@ def _read_gpu(root: Element, gpu: Element) -> DriverView:
         "mig_capable": "true" if mig in ("Enabled", "Disabled") else None,
         "vgpu_guest": "true" if virtualization == "vgpu" else None,
         "clique": f"{cluster}.{clique}" if in_fabric else None,
+        **{key: _value(gpu, *paths) for key, paths in _STATES.items()},
     }
     link = "pci/pci_gpu_link_info"
     return DriverView(

@@ -29,7 +29,7 @@ _PCI_ATTRIBUTES = (
     *("vendor", "device", "class", "subsystem_device", "numa_node", "uevent", "sriov_totalvfs"),
     *("max_link_speed", "current_link_width", "mem_info_vram_total", "product_name", "*_partition"),
 )
-_FILES = (
+FILES = (
     *(f"{PCI_DEVICES}/*/{attribute}" for attribute in _PCI_ATTRIBUTES),
     f"{KFD_NODES}/*/properties",
     f"{KFD_NODES}/*/mem_banks/*/properties",
@@ -44,19 +44,19 @@ _FILES = (
     VERSION_FILE,
 )
 # Links that are read for the name that they end in, and never followed.
-_NAMING_LINKS = (
+NAMING_LINKS = (
     *(f"{PCI_DEVICES}/*/{name}" for name in ("driver", "iommu_group", "physfn")),
     "sys/class/drm/*/device",
 )
 # Entries of which only the name matters.
-_FOLDERS = (
+FOLDERS = (
     PCI_DEVICES,
     f"{PCI_DEVICES}/*",
     *DRM_NODES,
     f"{NVIDIA_PROC}/gpus/*",
     "dev",
 )
-_DEVICE_NODES = (
+DEVICE_NODES = (
     *("dev/nvidia[0-9]*", "dev/nvidiactl", "dev/nvidia-uvm*", "dev/nvidia-modeset"),
     *("dev/kfd", "dev/dri/card*", "dev/dri/renderD*"),
 )
@@ -115,7 +115,7 @@ def collect(tree: FileTree) -> Snapshot:
                 yield entry
 
     size = 0
-    for entry in entries(_FILES):
+    for entry in entries(FILES):
         real = tree.resolve(entry, seen=seen)
         if (data := tree.bytes_at(real)) is not None:
             size += len(data)
@@ -123,12 +123,12 @@ def collect(tree: FileTree) -> Snapshot:
                 raise CaptureError(f"its files pass the limit of {MAX_ARCHIVE_BYTES >> 20} MiB in all")
             scrub = _SCRUBBERS.get(entry)
             snapshot.add_file(real, scrub(decode(data)).encode() if scrub else data)
-    for entry in entries(_FOLDERS):
+    for entry in entries(FOLDERS):
         if (real := tree.resolve(entry, seen=seen)) not in snapshot.files:
             snapshot.add_folder(real)
-    for entry in entries(_DEVICE_NODES):
+    for entry in entries(DEVICE_NODES):
         snapshot.add_file(tree.resolve(entry, seen=seen), b"")
-    for entry in entries(_NAMING_LINKS):
+    for entry in entries(NAMING_LINKS):
         if target := tree.link_at(entry):
             leads_to = posixpath.normpath(posixpath.join(posixpath.dirname(entry), target))
             snapshot.add_link(

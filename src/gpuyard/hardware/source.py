@@ -13,7 +13,15 @@ from gpuyard.hardware.inventory import Inventory
 from gpuyard.hardware.lspci.forms import is_listing
 from gpuyard.hardware.nvml_process import query_nvml
 from gpuyard.hardware.snapshot import LSPCI, NVIDIA_TOPO, NVIDIA_XML, Snapshot, collect, locate, mark_version
-from gpuyard.hardware.tree import MAX_FILE_BYTES, FileTree, FolderTree, MemoryTree, decode, oversized
+from gpuyard.hardware.tree import (
+    MAX_FILE_BYTES,
+    FileTree,
+    FolderTree,
+    MemoryTree,
+    MountedTree,
+    decode,
+    oversized,
+)
 from gpuyard.hardware.umockdev import is_umockdev, read_umockdev
 from gpuyard.model.errors import CaptureError
 
@@ -30,15 +38,17 @@ class Scan:
     inventory: Inventory
     dev_folder: Path | None
     """Where the device nodes are: /dev, or the dev/ of a snapshot folder."""
+    whole: FileTree
+    """All that the source holds, laid out as on the machine."""
 
 
 def scan(source: str | None) -> Scan:
     """Read `source`, or this machine if it is None."""
     if source is None:
         snapshot = _collect_this_machine()
-        return Scan(snapshot, interpret(snapshot), Path("/dev"))
+        return Scan(snapshot, interpret(snapshot), Path("/dev"), snapshot)
     try:
-        tree = _open(source)
+        tree = open_source(source)
         snapshot = collect(tree)
         inventory = interpret(snapshot)
     except CaptureError as error:
@@ -47,7 +57,9 @@ def scan(source: str | None) -> Scan:
         raise CaptureError(f"{source}: {error.strerror}; check the path and its permissions") from error
     mark_version(snapshot)
     has_nodes = isinstance(tree, FolderTree) and inventory.device_nodes is not None
-    return Scan(snapshot, inventory, Path(source, locate(tree)[0], "dev").resolve() if has_nodes else None)
+    folder, mount = locate(tree)
+    dev_folder = Path(source, folder, "dev").resolve() if has_nodes else None
+    return Scan(snapshot, inventory, dev_folder, MountedTree(tree, folder, mount))
 
 
 def _collect_this_machine() -> Snapshot:
@@ -61,7 +73,7 @@ def _collect_this_machine() -> Snapshot:
     return snapshot
 
 
-def _open(source: str) -> FileTree:
+def open_source(source: str) -> FileTree:
     if source == STANDARD_INPUT:
         data = sys.stdin.buffer.read(MAX_ARCHIVE_BYTES + 1)
     elif source and Path(source).is_dir():

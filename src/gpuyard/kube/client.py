@@ -18,7 +18,6 @@ from gpuyard.model.errors import GpuyardError
 _FIELD_MANAGER = "gpuyard-agent"
 _REMEDIES = {
     401: "check the kubeconfig's credentials",
-    403: "the agent needs `get` and `patch` on nodes",
     404: "`kubectl get nodes` lists their names",
 }
 
@@ -27,17 +26,21 @@ class KubeError(GpuyardError):
     """The API server refused, or could not be reached."""
 
 
+def open_client(kubeconfig: Path | None) -> Client:
+    try:
+        return Client(KubeConfig.from_file(kubeconfig) if kubeconfig else KubeConfig.from_env())
+    except (ConfigError, OSError) as error:
+        raise KubeError(f"can't use the kubeconfig: {error}; check --kubeconfig") from error
+    # lightkube does not check a kubeconfig's shape, and fails in whatever way follows from it.
+    except (yaml.YAMLError, AssertionError, AttributeError, KeyError, TypeError, ValueError) as error:
+        raise KubeError(
+            f"{kubeconfig or 'the default file'} is not a whole kubeconfig; check --kubeconfig"
+        ) from error
+
+
 class Cluster:
     def __init__(self, kubeconfig: Path | None) -> None:
-        try:
-            self._client = Client(KubeConfig.from_file(kubeconfig) if kubeconfig else KubeConfig.from_env())
-        except (ConfigError, OSError) as error:
-            raise KubeError(f"can't use the kubeconfig: {error}; check --kubeconfig") from error
-        # lightkube does not check a kubeconfig's shape, and fails in whatever way follows from it.
-        except (yaml.YAMLError, AssertionError, AttributeError, KeyError, TypeError, ValueError) as error:
-            raise KubeError(
-                f"{kubeconfig or 'the default file'} is not a whole kubeconfig; check --kubeconfig"
-            ) from error
+        self._client = open_client(kubeconfig)
 
     def set_node_labels(self, name: str, labels: Mapping[str, str]) -> None:
         """Make `labels` this agent's whole set on the node.
@@ -47,7 +50,7 @@ class Cluster:
         """
         if not re.fullmatch(r"[a-z0-9]([-.a-z0-9]*[a-z0-9])?", name):
             raise KubeError(f"'{name}' is not a node's name; {_REMEDIES[404]}")
-        with _explained(f"label the node {name}"):
+        with explained(f"label the node {name}", "the agent needs `get` and `patch` on nodes"):
             metadata = self._client.get(Node, name).metadata
             assert metadata is not None
             # Without the uid, applying to a node that has just been deleted would create it.
@@ -60,11 +63,11 @@ class Cluster:
 
 
 @contextmanager
-def _explained(action: str) -> Iterator[None]:
+def explained(action: str, rights: str) -> Iterator[None]:
     try:
         yield
     except ApiError as error:
-        remedy = _REMEDIES.get(error.status.code or 0, "see the API server's log")
+        remedy = {**_REMEDIES, 403: rights}.get(error.status.code or 0, "see the API server's log")
         raise KubeError(f"can't {action}: {error.status.message}; {remedy}") from error
     except (httpx2.HTTPError, httpx2.InvalidURL, ConfigError, ValueError) as error:
         raise KubeError(f"can't {action}: {error}; check the kubeconfig and the API server") from error

@@ -19,3 +19,15 @@ class NotFoundError(GpuyardError):
 
 class StorageError(GpuyardError):
     """The database could not be opened or written."""
+
+
+class ConflictError(RefusedError):
+    """A solver finds that what is asked for can't go together."""
+
+
+class HostError(GpuyardError):
+    """A host can't be reached, or a command failed on it."""
+
+
+class HostLostError(HostError):
+    """The connection to a host could not be made, or broke."""

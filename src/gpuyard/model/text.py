@@ -1,5 +1,13 @@
 """Wording shared by messages."""
 
+import re
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+# People leave a password's `@` and `/` unescaped, so all up to the last `@` goes.
+_URL_USER = re.compile(r"://\S{0,2000}@")
+_URL_QUERY = re.compile(r"(://[^\s?]{0,2000})\?[^\s'\"]+")
+
 
 def counted(number: int, noun: str) -> str:
     return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
@@ -8,3 +16,22 @@ def counted(number: int, noun: str) -> str:
 def printable(text: str) -> str:
     """Make text safe for a terminal: control characters and undecodable bytes appear as escapes."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def listed(words: Iterable[object], conjunction: str = "and") -> str:
+    *others, last = map(str, words)
+    return f"{', '.join(others)} {conjunction} {last}" if others else last
+
+
+def nearest(word: str, choices: Iterable[str], cutoff: float = 0.5) -> str | None:
+    """The choice that `word` is most likely a slip for."""
+    by_folded = {choice.casefold(): choice for choice in choices}
+    found = get_close_matches(word[:100].casefold(), by_folded, n=1, cutoff=cutoff)
+    return by_folded[found[0]] if found else None
+
+
+def redacted(text: str) -> str:
+    """URLs without their user, password and query, any of which can be a credential."""
+    if "://" not in text:
+        return text
+    return _URL_QUERY.sub(r"\1?***", _URL_USER.sub("://***@", text))

@@ -1,0 +1,77 @@
+"""A kind of GPU, as a spec or a command line names it: `A100-80GB`, `RTX 4090`, `10de:20b0`."""
+
+import re
+from dataclasses import dataclass
+from functools import lru_cache
+
+from gpuyard.catalog import pci_ids
+from gpuyard.catalog.identify import Identity, identify
+from gpuyard.catalog.matching import matches
+from gpuyard.catalog.products import products
+from gpuyard.catalog.vendors import VENDOR_BY_ID, VENDOR_NAMES, Vendor
+from gpuyard.model.errors import NotFoundError
+from gpuyard.model.text import nearest
+
+_MAX_NAME_LENGTH = 100
+
+
+@dataclass(frozen=True)
+class Kind:
+    vendor: Vendor
+    model: str
+    device_ids: tuple[str, ...]
+    architecture: str | None
+    capability: str | None
+
+
+@lru_cache(maxsize=1024)
+def find_kind(query: str) -> Kind:
+    query = query.strip()[:_MAX_NAME_LENGTH]
+    if ids := re.fullmatch(r"([0-9a-f]{4}):([0-9a-f]{4})", query.lower()):
+        return _with_ids(ids[1], ids[2])
+    rows = [row for row in products() if matches(query, (row.model, row.name), row.memory_mib)]
+    if rows:
+        identity = identify(rows[0].vendor, rows[0].device_id, rows[0].subsystem_id)
+        model = next((row.model for row in rows if matches(query, (row.model,), None)), rows[0].model)
+        return _kind(rows[0].vendor, model, [row.device_id for row in rows], identity)
+    if kind := _among_all_cards(query):
+        return kind
+    raise NotFoundError(
+        f"'{query}' is not a known GPU; {_suggestion(query)}PCI ids such as 10de:20b0 work too"
+    )
+
+
+def _with_ids(vendor_id: str, device_id: str) -> Kind:
+    if vendor_id not in VENDOR_BY_ID:
+        raise NotFoundError(f"{vendor_id} is not a GPU vendor's id; those are 10de, 1002 and 8086")
+    identity = identify(VENDOR_BY_ID[vendor_id], device_id)
+    return _kind(VENDOR_BY_ID[vendor_id], identity.model or f"{vendor_id}:{device_id}", [device_id], identity)
+
+
+def _among_all_cards(query: str) -> Kind | None:
+    # Matching is costly, so only names that share a number with the query are tried.
+    number = max(re.findall(r"[0-9]+", query), key=len, default="")
+    for vendor in VENDOR_NAMES:
+        known = (
+            identify(vendor, device_id)
+            for device_id, name in pci_ids.bundled_names(vendor).items()
+            if number in name
+        )
+        found = [each for each in known if each.chip and matches(query, each.names, each.memory_mib)]
+        if found:
+            device_ids = [each.device_id or "" for each in found]
+            return _kind(vendor, found[0].model or query, device_ids, found[0])
+    return None
+
+
+def _kind(vendor: Vendor, model: str, device_ids: list[str], identity: Identity) -> Kind:
+    chip = identity.chip
+    architecture, capability = (chip.architecture, chip.capability) if chip else (None, None)
+    return Kind(vendor, model, tuple(dict.fromkeys(device_ids)), architecture, capability)
+
+
+def _suggestion(query: str) -> str:
+    names = [row.model for row in products()]
+    names += [f"{row.model}-{row.memory_mib // 1024}GB" for row in products() if row.memory_mib]
+    close = nearest(query, names)
+    return f"did you mean {close}? " if close else ""

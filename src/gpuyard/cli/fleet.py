@@ -1,0 +1,152 @@
+"""What the commands that deal with hosts share: their options, the spec, and reaching one host."""
+
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from gpuyard.cli.console import say, say_if_pretend
+from gpuyard.model.errors import GpuyardError, RefusedError
+from gpuyard.model.settings import pretend_source
+from gpuyard.model.targets import Target, parse_target, parse_targets
+from gpuyard.model.text import listed, nearest, printable, redacted
+
+if TYPE_CHECKING:
+    from gpuyard.hosts.context import PoolContext
+    from gpuyard.remote.connections import Connection
+    from gpuyard.remote.survey import Survey
+    from gpuyard.spec.problems import Problem
+    from gpuyard.spec.schema import Spec, Ssh
+
+SpecFile = Annotated[Path, typer.Argument(metavar="SPEC", help="The cluster's spec.")]
+OnlyPools = Annotated[
+    list[str] | None, typer.Option("--pool", metavar="NAME", help="Only this pool. Repeatable.")
+]
+OnlyHosts = Annotated[
+    list[str] | None, typer.Option("--host", metavar="HOST", help="Only these hosts. Repeatable.")
+]
+Parallel = Annotated[
+    int, typer.Option(min=1, max=256, metavar="N", help="How many hosts to work on at once.")
+]
+OneHost = Annotated[
+    str | None, typer.Option("--host", metavar="HOST", help="Reach [user@]name[:port] over SSH.")
+]
+SshFrom = Annotated[
+    Path | None, typer.Option("--spec", metavar="F", help="Take the SSH settings from this spec.")
+]
+
+DEFAULT_SPEC = Path("cluster.toml")
+
+
+def patch_for_hosts() -> None:
+    """Before anything else is imported, since gevent has to patch ssl and threading first."""
+    import gpuyard.remote.connections  # noqa: F401
+
+
+def problem_line(path: Path, problem: "Problem") -> str:
+    return printable(redacted(f"{path}:{problem.line}: {problem}"))
+
+
+def load_spec(path: Path) -> "Spec":
+    from gpuyard.spec.load import check_file
+
+    checked = check_file(path)
+    if checked.spec is None:
+        for problem in checked.problems:
+            print(problem_line(path, problem), file=sys.stderr)
+        raise typer.Exit(1)
+    return checked.spec
+
+
+def chosen_hosts(
+    spec: "Spec", pools: list[str] | None, hosts: list[str] | None
+) -> list[tuple[Target, "PoolContext"]]:
+    from gpuyard.hosts.context import PoolContext
+    from gpuyard.solvers.known_good import load_records
+
+    if spec.platform != "hosts":
+        raise RefusedError(f'gpuyard can\'t drive the platform {spec.platform}; only platform = "hosts"')
+    records = load_records(known_good_file(spec))
+    contexts = [PoolContext(name, pool, spec.mirrors, records) for name, pool in spec.pools.items()]
+    members = [(target, context) for context in contexts for target in context.pool.targets()]
+    names = {target.name for pattern in hosts or () for target in parse_targets(pattern)}
+    known_hosts = {name for target, _ in members for name in (target.name, target.address) if name}
+    for kind, asked, known in (("pool", pools or (), spec.pools.keys()), ("host", names, known_hosts)):
+        for name in (each for each in asked if each not in known):
+            raise RefusedError(
+                f"the spec has no {kind} {name}; the nearest is {nearest(name, known, cutoff=0)}"
+            )
+    if empty := [
+        each.name for each in contexts if not each.pool.hosts and each.name in (pools or spec.pools)
+    ]:
+        say(f"note: no hosts are listed for {listed(empty)}")
+    return [
+        (target, context)
+        for target, context in members
+        if context.name in (pools or spec.pools) and (not names or names & {target.name, target.address})
+    ]
+
+
+def known_good_file(spec: "Spec | None") -> Path:
+    from gpuyard.solvers.known_good import default_path
+
+    return Path(spec.known_good) if spec and spec.known_good else default_path()
+
+
+def connect(targets: list[Target], ssh: "Ssh") -> list["Connection"]:
+    from gpuyard.remote.connections import Login, connections
+
+    return connections(targets, Login(**ssh.model_dump()))
+
+
+def survey_all(
+    links: list["Connection"], configs: list[str | None], parallel: int
+) -> list["Survey | GpuyardError"]:
+    """One host that can't be read does not hide the others."""
+    from rich.console import Console
+    from rich.progress import Progress
+
+    from gpuyard.remote.connections import in_parallel
+    from gpuyard.remote.survey import survey_host
+
+    def one(pair: tuple["Connection", str | None]) -> "Survey | GpuyardError":
+        link, config = pair
+        try:
+            return survey_host(link.run, config, bool(link.target.chroot))
+        except GpuyardError as error:
+            return error
+        finally:
+            link.close()
+            progress.update(task, advance=1, refresh=True)
+
+    # Drawn only when a host has answered, so that it never writes over a prompt for a password.
+    is_shown = sys.stderr.isatty() and len(links) > 1
+    with Progress(
+        console=Console(stderr=True), transient=True, auto_refresh=False, disable=not is_shown
+    ) as progress:
+        task = progress.add_task("Surveying hosts", total=len(links))
+        return in_parallel(one, zip(links, configs, strict=True), parallel)
+
+
+def one_host(
+    host: str | None, spec: "Spec | None", source: str | None = None
+) -> tuple["Survey", Callable[[str], str] | None]:
+    """A survey, and the shell that it came through. A capture has none."""
+    from gpuyard.remote import survey
+    from gpuyard.spec.schema import Ssh
+
+    if source and host:
+        raise typer.BadParameter("give a capture or --host, not both")
+    if source or pretend_source():
+        found = survey.load_survey(source or pretend_source() or "")
+        say_if_pretend(None if source else pretend_source())
+        return found, None
+    if not host:
+        return survey.survey_this_machine(), survey.run_here
+    (link,) = connect([parse_target(host)], spec.ssh if spec else Ssh())
+    try:
+        return survey.survey_host(link.run, is_chroot=bool(link.target.chroot)), link.run
+    except GpuyardError as error:
+        raise GpuyardError(f"{host}: {error}") from error

@@ -1,0 +1,74 @@
+"""Showing plans."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from gpuyard.model.text import counted, printable, redacted
+
+if TYPE_CHECKING:
+    from gpuyard.hosts.steps import Plan
+
+_MAX_NAMES = 12
+
+
+@dataclass(frozen=True)
+class Planned:
+    host: str
+    pool: str
+    plan: "Plan"
+
+    def to_json(self) -> dict[str, object]:
+        return {
+            "host": self.host,
+            "pool": self.pool,
+            "steps": [step.to_json() for step in self.plan.steps],
+            "needs_reboot": self.plan.needs_reboot,
+            "notes": [redacted(note) for note in self.plan.notes],
+            "refusals": [redacted(refusal) for refusal in self.plan.refusals],
+        }
+
+
+def print_plans(plans: Sequence[Planned]) -> None:
+    """Hosts whose plans read the same are shown once."""
+    groups: dict[tuple[str, ...], list[str]] = {}
+    for each in plans:
+        groups.setdefault((each.pool, *_lines(each.plan)), []).append(each.host)
+    for (pool, *lines), hosts in groups.items():
+        more = f" and {len(hosts) - _MAX_NAMES} more" if hosts[_MAX_NAMES:] else ""
+        for line in (f"{', '.join(hosts[:_MAX_NAMES])}{more} (pool {pool})", *lines, ""):
+            print(printable(redacted(line.replace("\t", "    "))))
+    counts = {
+        "to change": sum(not each.plan.is_empty for each in plans),
+        "to reboot": sum(each.plan.needs_reboot for each in plans),
+        "refused": sum(bool(each.plan.refusals) for each in plans),
+    }
+    print(
+        f"{counted(len(plans), 'host')}: {', '.join(f'{count} {what}' for what, count in counts.items())}.",
+        flush=True,
+    )
+
+
+def _lines(plan: "Plan") -> Iterator[str]:
+    for refusal in plan.refusals:
+        yield f"  refused: {refusal}"
+    for reason in plan.reboot_due:
+        yield f"  a reboot is due: {reason}"
+    for number, step in enumerate(plan.steps, 1):
+        marks = {
+            "needs a reboot": step.needs_reboot,
+            "stops GPU work": step.disrupts,
+            "planned again at its turn": step.is_later,
+        }
+        yield f"  {number}. {step.title}" + "".join(f" [{mark}]" for mark in marks if marks[mark])
+        if step.reason:
+            yield f"     {'' if step.entry else 'why: '}{step.reason}"
+        for call in step.calls:
+            if call[0] in ("install_packages", "install_dkms", "install_like_driver", "remove_packages"):
+                yield f"     {call[0].partition('_')[0]}s: {' '.join(call[1:])}"
+        for change in step.files:
+            yield from (f"       {line}" for line in change.diff().split("\n"))
+    if plan.is_empty and not plan.refusals:
+        yield "  nothing to change"
+    for note in plan.notes:
+        yield f"  note: {note}"

@@ -1,0 +1,129 @@
+"""`gpuyard init`, `check` and `schema`."""
+
+import os
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from gpuyard.cli import fleet
+from gpuyard.cli.console import AsJson, print_json, say, say_if_pretend
+from gpuyard.model.errors import GpuyardError, RefusedError
+from gpuyard.model.files import replace_file
+from gpuyard.model.settings import pretend_source
+from gpuyard.model.targets import LOCAL, Target, parse_target, parse_targets
+from gpuyard.model.text import counted, redacted
+
+if TYPE_CHECKING:
+    from gpuyard.hardware.inventory import Inventory
+    from gpuyard.spec.schema import Ssh
+
+
+def init(
+    hosts: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="HOST...", help="Such as admin@gpu[01-16].", show_default="this machine"),
+    ] = None,
+    out: Annotated[
+        Path, typer.Option(metavar="F", help="The file to write, or - for stdout.")
+    ] = fleet.DEFAULT_SPEC,
+    snapshots: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Read saved snapshots, named for their hosts.")
+    ] = None,
+    ssh_config: Annotated[Path | None, typer.Option(metavar="F", help="In place of ~/.ssh/config.")] = None,
+    force: Annotated[bool, typer.Option("--force", help="Replace the file if it exists.")] = False,
+) -> None:
+    """Scan hosts and write a commented spec, with a pool for each kind of host.
+
+    Example: gpuyard init 'admin@gpu[01-16]'
+    """
+    if hosts and not snapshots:
+        fleet.patch_for_hosts()
+    from gpuyard.cli.plan import saved_snapshots
+    from gpuyard.spec.draft import draft_spec
+    from gpuyard.spec.schema import Ssh
+
+    if str(out) != "-" and os.path.lexists(out) and not force:
+        raise RefusedError(f"{out} exists; choose another name with --out, or add --force")
+    saved = saved_snapshots(snapshots) if snapshots else None
+    targets = list(
+        {each.file_name: each for pattern in hosts or () for each in parse_targets(pattern)}.values()
+    )
+    targets = targets or [parse_target(name) for name in saved or [LOCAL]]
+    ssh = Ssh(config=str(ssh_config.absolute()) if ssh_config else None)
+    found = dict(zip((target.name for target in targets), _inventories(targets, saved, ssh), strict=True))
+    failures = {name: each for name, each in found.items() if isinstance(each, GpuyardError)}
+    for name, error in failures.items():
+        say(f"{name} is left out: {error}")
+    gpus = {
+        name: [gpu for gpu in each.gpus if not gpu.integrated]
+        for name, each in found.items()
+        if not isinstance(each, GpuyardError)
+    }
+    if gpus:
+        name = "-".join(re.findall(r"[A-Za-z0-9]+", out.absolute().parent.name))[:63].rstrip("-") or "cluster"
+        text = draft_spec(name, gpus, ssh)
+        if str(out) == "-":
+            print(text, end="")
+        else:
+            replace_file(out, text.encode())
+            say(f"wrote {out}, with {counted(len(gpus), 'host')}; next, `gpuyard plan`")
+    if failures:
+        raise typer.Exit(1)
+
+
+def _inventories(
+    targets: list[Target], saved: dict[str, Path] | None, ssh: "Ssh"
+) -> list["Inventory | GpuyardError"]:
+    from gpuyard.cli.plan import saved_survey
+    from gpuyard.cli.scan import scan_machine
+
+    if saved is not None:
+        surveys = [saved_survey(saved, target) for target in targets]
+    elif pretend_source() or all(target.is_local for target in targets):
+        return [scan_machine().inventory] * len(targets)
+    else:
+        surveys = fleet.survey_all(fleet.connect(targets, ssh), [None] * len(targets), 32)
+    say_if_pretend(pretend_source())
+    return [each if isinstance(each, GpuyardError) else each.inventory for each in surveys]
+
+
+def check(spec: fleet.SpecFile = fleet.DEFAULT_SPEC, as_json: AsJson = False) -> None:
+    """Report every problem in a spec, with its key, its line and the nearest valid value. Works offline.
+
+    Example: gpuyard check cluster.toml
+    """
+    from gpuyard.spec.load import check_file
+
+    checked = check_file(spec)
+    if as_json:
+        problems = [
+            {
+                "key": redacted(each.key),
+                "line": each.line,
+                "message": redacted(each.message),
+                "nearest": each.nearest,
+                "warning": each.is_warning,
+            }
+            for each in checked.problems
+        ]
+        print_json({"valid": checked.spec is not None, "problems": problems})
+    else:
+        for problem in checked.problems:
+            print(fleet.problem_line(spec, problem))
+        if checked.spec:
+            count = sum(len(pool.targets()) for pool in checked.spec.pools.values())
+            print(f"{spec} is valid: {counted(len(checked.spec.pools), 'pool')}, {counted(count, 'host')}.")
+    if checked.spec is None:
+        raise typer.Exit(1)
+
+
+def schema() -> None:
+    """Print the JSON Schema of a spec, for editors.
+
+    Example: gpuyard schema > cluster.schema.json
+    """
+    from gpuyard.spec.schema import json_schema
+
+    print_json(json_schema())

@@ -1,0 +1,1 @@
+"""Preparing hosts: planning from a survey, carrying the plan out, taking it back, and finding faults."""

@@ -1,0 +1,133 @@
+"""The kernel's messages about GPUs, from dmesg, /dev/kmsg or the journal."""
+
+import re
+from collections.abc import Iterator
+
+from gpuyard.catalog.xids import xid_action
+from gpuyard.hosts.doctor.findings import Finding, broken, warning
+
+BAR_FIX = (
+    "turn on Above 4G Decoding in the BIOS, or boot with pci=realloc; for a VM, boot it by EFI and enlarge "
+    "its 64-bit MMIO window (on vSphere, pciPassthru.use64bitMMIO and pciPassthru.64bitMMIOSizeGB)"
+)
+MISMATCH_FIX = (
+    "reboot to load the installed module; `gpuyard apply` holds the packages, so that it can't recur"
+)
+
+_OFF_THE_BUS = "power the host off and on; if it recurs, check the card's seating, power cables and cooling"
+_ADDRESS = r"(?P<gpu>[0-9a-fA-F]{4,8}:[0-9a-fA-F]{2}:[0-9a-fA-F]{2}(?:\.[0-7])?)"
+_CARD = rf"GPU {_ADDRESS} \(PCI ID: [0-9a-f:]+\) installed in this system"
+
+# The link, what the kernel says, what that means, and the fix.
+_MESSAGES = (
+    ("pci", rf"{_CARD} has fallen off the bus", "{gpu} has fallen off the bus", _OFF_THE_BUS),
+    ("pci", rf"GPU {_ADDRESS}: GPU has fallen off the bus", "{gpu} has fallen off the bus", _OFF_THE_BUS),
+    ("bars", rf"(?P<bar>BAR\d) is 0M @ 0x0 \(PCI:{_ADDRESS}", "{bar} of {gpu} got no address space", BAR_FIX),
+    (
+        "module",
+        rf"{_CARD} is not supported by open",
+        "the open module can't drive {gpu}, which has no GSP: it is older than Turing",
+        'install the proprietary module, with module = "proprietary" under [driver]',
+    ),
+    (
+        "module",
+        r"requires use of the NVIDIA open kernel modules",
+        "the proprietary module can't drive this GPU",
+        'install the open module, with module = "open" under [driver]',
+    ),
+    (
+        "module",
+        r"is supported through the NVIDIA (?P<branch>\d+)\.xx Legacy drivers",
+        "this driver has dropped the GPU, whose last branch is R{branch}",
+        "pin that branch under [driver]",
+    ),
+    (
+        "module",
+        rf"{_CARD} is not supported by the NVIDIA",
+        "this driver does not support {gpu}",
+        "`gpuyard drivers` names a branch that does",
+    ),
+    (
+        "module",
+        r"probe routine was not called for",
+        "another driver, such as nouveau or vfio-pci, had taken the GPUs",
+        "`gpuyard apply --reboot` keeps nouveau from loading",
+    ),
+    (
+        "module",
+        r"Key was rejected by service|unsigned module loading is restricted"
+        r"|Loading of (unsigned module|module with unavailable key) is rejected",
+        "Secure Boot refused a module that is not signed by a known key",
+        "install a signed module, or enrol DKMS's key with `mokutil --import /var/lib/dkms/mok.pub`",
+    ),
+    (
+        "gpus",
+        rf"{_ADDRESS}: RmInitAdapter failed",
+        "the driver could not start {gpu}",
+        "power the host off and on; in a VM, check the MMIO window; if it stays, have the card replaced",
+    ),
+    (
+        "libraries",
+        r"API mismatch: the client.{0,80}? has the version (?P<client>[0-9.]*\d), "
+        r"but this kernel module has the version (?P<module>[0-9.]*\d)",
+        "the libraries are {client} and the loaded module is {module}",
+        MISMATCH_FIX,
+    ),
+    (
+        "fabric",
+        rf"SXid \(PCI:{_ADDRESS}\): (?P<code>\d+), Fatal",
+        "the NVSwitch {gpu} has a fatal error, SXid {code}",
+        "reset all GPUs and switches, or reboot; if a GPU fell off the bus first, that is the cause",
+    ),
+    (
+        "sr-iov",
+        r"not enough MMIO resources for SR-IOV|can't enable \d+ VFs",
+        "there is no room for the virtual functions",
+        "turn on SR-IOV, ARI and Above 4G Decoding in the BIOS",
+    ),
+)
+_XID_FIXES = {
+    "reset_gpu": "reset it with `nvidia-smi --gpu-reset`, or reboot",
+    "reboot": "reboot the host",
+    "look_up": "look it up in NVIDIA's Xid catalogue",
+}
+_XID_NAMES = {
+    48: "an uncorrectable memory error",
+    63: "a memory row is marked for remapping",
+    64: "a memory row could not be remapped",
+    74: "an NVLink error",
+    95: "an uncontained memory error",
+    119: "its GSP firmware timed out",
+    120: "its GSP firmware failed",
+}
+
+
+def is_kernel_log(text: str) -> bool:
+    return bool(re.search(r"NVRM: |^\[ *\d+\.\d+] |^\d+,\d+,\d+,[^;\n]*;| kernel: ", text, re.MULTILINE))
+
+
+def log_findings(log: str, link: str) -> Iterator[Finding]:
+    # The driver breaks one message over several lines, each with a prefix of its own.
+    text = re.sub(r"[ \t\r]*\n[^\n]{0,80}?NVRM: +", " ", log.replace("\\x0a", "\n"))
+    for _, pattern, meaning, fix in (each for each in _MESSAGES if each[0] == link):
+        for found in re.finditer(pattern, text):
+            yield broken(meaning.format_map(found.groupdict()), fix)
+    for address, number in re.findall(rf"\bXid \((?:PCI:)?{_ADDRESS}\): (\d{{1,4}})", text):
+        where, finding = _xid_finding(address, int(number))
+        if finding and where == link:
+            yield finding
+
+
+def _xid_finding(address: str, xid: int) -> tuple[str, Finding | None]:
+    """An Xid that an application caused says nothing of the host."""
+    if xid == 79:
+        return "pci", broken(f"{address} has fallen off the bus (Xid 79)", _OFF_THE_BUS)
+    action = xid_action(xid)
+    text = f"{address} reported Xid {xid}" + (f": {_XID_NAMES[xid]}" if xid in _XID_NAMES else "")
+    if xid == 63:
+        return "gpus", warning(
+            text, "it still works; reset it when it is next idle, so that the remapping counts"
+        )
+    if action not in _XID_FIXES:
+        return "gpus", None
+    return "gpus", (warning if action == "look_up" else broken)(text, _XID_FIXES[action])

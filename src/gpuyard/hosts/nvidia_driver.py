@@ -1,0 +1,332 @@
+"""Planning NVIDIA's driver for a `containers` pool, with its fabric manager and toolkits."""
+
+import re
+from dataclasses import replace
+
+from gpuyard.catalog.systems import Source, System
+from gpuyard.hosts import modules, nvidia_packages, repositories
+from gpuyard.hosts.context import PoolContext
+from gpuyard.hosts.facts import Facts, NvidiaModule
+from gpuyard.hosts.journal import Call, Reversal
+from gpuyard.hosts.steps import DRIVER, Draft, Step
+from gpuyard.model.errors import ConflictError, RefusedError
+from gpuyard.model.text import listed
+from gpuyard.model.versions import is_within, parse_version
+from gpuyard.solvers.known_good import verified_branches
+from gpuyard.solvers.nvidia import NvidiaChoice, Pins, choose_nvidia
+from gpuyard.spec.rules import installer_name
+from gpuyard.spec.schema import Driver
+
+FABRIC_UNIT = "nvidia-fabricmanager.service"
+
+_DRIVER_PACKAGE = "nvidia|cuda|nvcuvid|nvoptix|nvsdm"
+_ANY_BRANCH = "[4-9][0-9][0-9]"
+
+
+def plan_nvidia(draft: Draft, system: System, context: PoolContext) -> None:
+    facts, settings = draft.facts, context.pool.driver
+    kept, misfit = _judge_installed(facts, settings)
+    if settings.source == "image" and not kept:
+        raise RefusedError(f'{misfit}, and source = "image" installs none; remove that, or use another image')
+    if settings.source != "image":
+        modules.keep_nouveau_off(draft)
+    source = _source_of_installed(facts)
+    if settings.url:
+        choice = _custom_driver(draft, system, settings) or kept
+    elif kept and not facts.was_cut_off(DRIVER):
+        choice = kept
+    else:
+        choice, source = _packaged_driver(draft, system, context, misfit)
+    for warning in choice.warnings if choice else ():
+        draft.note(warning)
+    version = (
+        facts.installed_nvidia.version if facts.installed_nvidia and not draft.plan.step(DRIVER) else None
+    )
+    series = version or (str(choice.branch.number) if choice else None)
+    _fabric_manager(draft, system, context, source, series)
+    if choice:
+        _toolkits(draft, system, context, choice)
+    if settings.source != "image":
+        _hold(draft, series)
+    _start(draft)
+
+
+def _judge_installed(facts: Facts, settings: Driver) -> tuple[NvidiaChoice | None, str]:
+    """The installed driver if it may stay, or else why not."""
+    if not (installed := facts.installed_nvidia):
+        lost = f"NVIDIA's driver has no module for {facts.kernel}"
+        return None, lost if facts.nvidia_library else "no NVIDIA driver is installed"
+    pins = settings.pins
+    series = settings.version or str(pins.branch or parse_version(installed.version)[0])
+    if not is_within(installed.version, series):
+        return None, f"{installed.version} is installed, and the pin is {series}"
+    if pins.module and installed.flavour not in (None, pins.module):
+        return None, f"the {installed.flavour} module is installed, and the pin is the {pins.module} one"
+    if facts.is_surveyed and facts.nvidia_library != installed.version:
+        return (
+            None,
+            f"the module is {installed.version}, and the libraries are {facts.nvidia_library or 'missing'}",
+        )
+    try:
+        return _solve(facts, _pins_of(installed, pins)), ""
+    except ConflictError as error:
+        return None, f"the installed {installed.version} does not fit: {str(error).partition(';')[0]}"
+
+
+def _pins_of(installed: NvidiaModule, pins: Pins) -> Pins:
+    return replace(pins, branch=parse_version(installed.version)[0], module=installed.flavour)
+
+
+def _solve(facts: Facts, pins: Pins) -> NvidiaChoice:
+    return choose_nvidia([gpu.kind for gpu in facts.gpus_of("nvidia")], pins)
+
+
+def _source_of_installed(facts: Facts) -> Source:
+    return "distribution" if any(re.match(r"nvidia-.*-server", name) for name in facts.packages) else "vendor"
+
+
+def _packaged_driver(
+    draft: Draft, system: System, context: PoolContext, reason: str
+) -> tuple[NvidiaChoice, Source]:
+    facts, settings = draft.facts, context.pool.driver
+    kinds = [gpu.kind for gpu in facts.gpus_of("nvidia")]
+    is_signed = facts.secure_boot and system.id == "ubuntu" and settings.source != "vendor"
+    offered = None
+    if is_signed or settings.source == "distribution":
+        offered = system.archive_branches
+    elif settings.source == "vendor":
+        offered = tuple(range(system.first_vendor_branch, 1000))
+    verified = verified_branches(context.known_good, kinds, system)
+    pins = settings.pins
+    if facts.nvidia_library and not facts.installed_nvidia and not pins.branch:
+        # After a kernel update, the driver that was chosen once is built again.
+        verified = frozenset(parse_version(facts.nvidia_library)[:1])
+    choice = choose_nvidia(kinds, pins, system, verified, offered)
+    branch = choice.branch.number
+    sources = [each for each in system.sources(branch) if settings.source in ("auto", each)]
+    if not sources:
+        raise RefusedError(
+            f'R{branch} is not among the {settings.source}\'s packages for {system}; use source = "auto"'
+        )
+    # Only NVIDIA has CUDA and cuDNN at every release, and the fabric manager for Debian.
+    wants_vendor = not is_signed and (
+        settings.install or settings.version or (facts.has_switches and system.id == "debian")
+    )
+    source = sources[-1] if wants_vendor else sources[0]
+    is_signed = is_signed and source == "distribution"
+
+    if not is_signed:
+        modules.prepare_dkms(draft, system, "use Ubuntu's signed packages of a branch that it has")
+    if source == "vendor":
+        repositories.add_nvidia(draft, system, context.mirrors)
+    repositories.add_non_free(draft, system)
+    series = settings.version or str(branch)
+    pin = (
+        f"Package: {nvidia_packages.DRIVER_GLOBS}\nPin: version /^{re.escape(series)}[.-]/\nPin-Priority: "
+        "1001\n"
+    )
+    files = [
+        draft.file("/etc/apt/preferences.d/gpuyard-nvidia", repositories.OWN_FILE + pin)
+    ] * system.uses_apt
+    signed_for = modules.kernel_of(draft) if is_signed else None
+    calls = [
+        ("remove_custom_driver",),
+        *nvidia_packages.driver_calls(system, source, branch, choice.module, series, signed_for),
+    ]
+    origin = "NVIDIA" if source == "vendor" else system.id.title()
+    title = f"Install NVIDIA {series} ({choice.module}{', signed' * is_signed}) from {origin}'s packages"
+    step = _driver_step(facts, title, f"{reason}; {choice.reasons[0]}", (*calls, ("expect_driver", series)))
+    draft.add(replace(step, files=tuple(files)), needed=bool(reason))
+    if is_signed:
+        draft.note("a signed module is for one kernel: run apply again after each kernel update")
+    return choice, source
+
+
+def _custom_driver(draft: Draft, system: System, settings: Driver) -> NvidiaChoice | None:
+    """What will be installed, if anything will and its name or a pin tells."""
+    assert settings.url
+    assert settings.sha256
+    facts, name = draft.facts, installer_name(settings.url)
+    if (
+        modules.is_installed_from(draft, settings.sha256)
+        and facts.installed_nvidia
+        and not facts.was_cut_off(DRIVER)
+    ):
+        return None
+    if name.endswith(".rpm" if system.uses_apt else ".deb"):
+        raise RefusedError(f"{system} can't install a {name[-4:]} file; give a .run file, or its own kind")
+    named = re.search(rf"(?<![0-9.])({_ANY_BRANCH})\.[0-9]+", name)
+    branch = settings.pins.branch or (int(named[1]) if named else None)
+    choice = _solve(facts, replace(settings.pins, branch=branch)) if branch else None
+    options = []
+    if choice and choice.branch.number >= 560:
+        options = [f"--kernel-module-type={choice.module}"]
+    elif choice and choice.module == "open":
+        options = ["--kernel-module-build-directory=kernel-open"]
+    modules.prepare_dkms(draft, system, "use the distribution's packages")
+    calls = modules.installer_calls(settings.url, settings.sha256, *options)
+    if name.endswith(".run"):
+        # The installer gives up while the old module is loaded.
+        calls = (calls[0], ("unload_nvidia",), *calls[1:])
+    draft.add(
+        _driver_step(facts, f"Install the driver {name}", "the spec names it by URL", calls), needed=True
+    )
+    return choice
+
+
+def _driver_step(facts: Facts, title: str, reason: str, calls: tuple[Call, ...]) -> Step:
+    is_running = bool(facts.loaded_nvidia)
+    old = facts.installed_nvidia
+    stays = (
+        f"the new driver stays installed; pin version {old.version} to go back"
+        if old
+        else "the driver stays installed"
+    )
+    release = ("release_packages", _pattern(_ANY_BRANCH))
+    # `verify` runs its kernel through Python.
+    python = [] if facts.has_program("python3") else [("install_packages", "python3")]
+    return Step(
+        DRIVER,
+        title,
+        reason,
+        calls=(*python, release, *calls),
+        undo=Reversal(stays=stays),
+        needs_reboot=is_running,
+        disrupts=is_running,
+        is_surveyed_after=True,
+    )
+
+
+def _pattern(series: str) -> str:
+    """For lines of `name version`."""
+    return f"({_DRIVER_PACKAGE})[^ ]* ([0-9]+:)?{series.replace('.', '[.]')}[.-]"
+
+
+def _hold(draft: Draft, series: str | None) -> None:
+    pattern = _pattern(series or _ANY_BRANCH)
+    loose = [
+        name
+        for name, each in draft.facts.packages.items()
+        if not each.is_held and re.search(pattern, f"{name} {each.version}")
+    ]
+    reason = "an update would replace the libraries under the running module"
+    undo = Reversal(before=(("release_packages", pattern),))
+    step = Step("hold", "Hold the driver's packages", reason, calls=(("hold_packages", pattern),), undo=undo)
+    draft.add(step, needed=bool(loose or draft.plan.step(DRIVER) or draft.plan.step("fabric")))
+
+
+def fabric_manager_versions(facts: Facts) -> list[str]:
+    return [
+        each.version
+        for name, each in facts.packages.items()
+        if re.fullmatch(r"nvidia-fabric-?manager(-\d+)?", name)
+    ]
+
+
+def _fabric_manager(
+    draft: Draft, system: System, context: PoolContext, source: Source, series: str | None
+) -> None:
+    facts = draft.facts
+    if not facts.has_switches:
+        # A virtual machine can get its GPUs without the switches, and then has no use for it either.
+        undo = Reversal(after=(("enable_unit", FABRIC_UNIT),))
+        reason = "there is no NVSwitch, so it can only fail"
+        step = Step(
+            "no-fabric",
+            "Disable the fabric manager",
+            reason,
+            calls=(("disable_unit", FABRIC_UNIT),),
+            undo=undo,
+        )
+        draft.add(step, needed=facts.is_enabled(FABRIC_UNIT))
+        return
+    have = fabric_manager_versions(facts)
+    is_right = not draft.plan.step(DRIVER) and (
+        any(is_within(version, series or "") for version in have)
+        or (not have and facts.has_program("nv-fabricmanager"))
+    )
+    if not is_right and source == "vendor":
+        repositories.add_nvidia(draft, system, context.mirrors)
+    names = nvidia_packages.fabric_packages(system, source, parse_version(series or "999")[0])
+    calls: list[Call] = [("release_packages", "fabric-?manager|nscq"), ("install_like_driver", *names)] * (
+        not is_right
+    )
+    files = []
+    if facts.has_nvlink5_switches:
+        files.append(
+            draft.file(
+                "/etc/modprobe.d/gpuyard-nvlink.conf",
+                repositories.OWN_FILE + "softdep nvidia post: ib_umad mlx5_ib\n",
+            )
+        )
+        if "nvlsm" not in facts.packages:
+            repositories.add_nvidia(draft, system, context.mirrors)
+            calls.append(("install_packages", "nvlsm", "infiniband-diags"))
+    reason = (
+        "the GPUs are joined by NVSwitches, and CUDA fails with error 802 unless it runs at the driver's "
+        "version"
+    )
+    undo = Reversal(
+        before=(("disable_unit", FABRIC_UNIT),) * (not have), stays="the fabric manager stays installed"
+    )
+    step = Step(
+        "fabric",
+        "Install the fabric manager",
+        reason,
+        tuple(files),
+        (*calls, ("enable_unit", FABRIC_UNIT)),
+        undo,
+    )
+    draft.add(step, needed=bool(calls) or not facts.is_enabled(FABRIC_UNIT))
+
+
+def _toolkits(draft: Draft, system: System, context: PoolContext, choice: NvidiaChoice) -> None:
+    wanted, packages = context.pool.driver.install, draft.facts.packages
+    names = []
+    if "cuda" in wanted and nvidia_packages.cuda_package(choice.cuda) not in packages:
+        names.append(nvidia_packages.cuda_package(choice.cuda))
+    if "cudnn" in wanted:
+        if not choice.cudnn:
+            raise RefusedError(f"no cuDNN is known for these GPUs with CUDA {choice.cuda}; pin another CUDA")
+        name = nvidia_packages.cudnn_package(choice.cudnn, choice.cuda)
+        if name not in packages or not is_within(packages[name].version, choice.cudnn):
+            names.append(f"{name}{'=' if system.uses_apt else '-'}{choice.cudnn}.*")
+    if names:
+        repositories.add_nvidia(draft, system, context.mirrors)
+        calls = (("release_packages", "cudnn"), ("install_packages", *names), ("hold_packages", "cudnn"))
+        undo = Reversal(before=(calls[0],), stays=f"{listed(names)} will stay installed")
+        draft.add(
+            Step("cuda", f"Install {listed(names)}", "the spec asks for it", calls=calls, undo=undo),
+            needed=True,
+        )
+
+
+def _start(draft: Draft) -> None:
+    facts = draft.facts
+    gpus, installed = facts.gpus_of("nvidia"), facts.installed_nvidia
+    if installed and facts.loaded_nvidia not in (None, installed.version) and not draft.plan.needs_reboot:
+        reason = f"{facts.loaded_nvidia} is loaded, and {installed.version} is installed"
+        draft.add(
+            Step("reload", "Load the installed driver", reason, needs_reboot=True, is_live=True), needed=True
+        )
+    if taken := [gpu for gpu in gpus if gpu.driver not in (None, "nvidia", *modules.NVIDIA_RIVALS)]:
+        raise RefusedError(f"{taken[0].id} is bound to {taken[0].driver}; remove what binds it, and reboot")
+    unbound = [gpu.id for gpu in gpus if gpu.driver is None]
+    calls: tuple[Call, ...] = (("load_driver", "nvidia", *unbound),)
+    step = Step(
+        "load",
+        "Load NVIDIA's driver",
+        "no driver holds the GPUs",
+        calls=calls,
+        is_live=True,
+        is_surveyed_after=True,
+    )
+    if not draft.plan.needs_reboot:
+        draft.add(step, needed=bool(unbound))
+    if facts.has_switches:
+        loads = [("modprobe", "-a", "mlx5_ib", "ib_umad")] * facts.has_nvlink5_switches
+        calls = (*loads, ("restart_unit", FABRIC_UNIT))
+        step = Step(
+            "start-fabric", "Start the fabric manager", "it is not running", calls=calls, is_live=True
+        )
+        draft.add(step, needed=not facts.is_active(FABRIC_UNIT))

@@ -1,0 +1,1 @@
+"""NVIDIA vGPUs on a KVM host."""

@@ -1,0 +1,208 @@
+"""Planning a `vgpu` pool."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+from gpuyard.catalog import vgpu as catalog
+from gpuyard.catalog.systems import System
+from gpuyard.hardware.inventory import Gpu
+from gpuyard.hosts import iommu, modules
+from gpuyard.hosts.facts import Facts
+from gpuyard.hosts.journal import Call, Reversal
+from gpuyard.hosts.services import plan_boot_service
+from gpuyard.hosts.steps import Draft, Step
+from gpuyard.hosts.vgpu.cards import Card, host_state, read_cards
+from gpuyard.hosts.vgpu.placement import place_vgpus
+from gpuyard.hosts.vgpu.state import Vgpu, VgpuState, with_types
+from gpuyard.model import paths
+from gpuyard.model.errors import RefusedError
+from gpuyard.model.text import counted, listed
+from gpuyard.spec.rules import installer_name
+from gpuyard.spec.schema import Vgpu as Settings
+
+MANAGER = "vgpu-manager"
+
+# The values of the driver's RmPVMRL key.
+_SCHEDULERS = {"best-effort": 0x00, "equal-share": 0x01, "fixed-share": 0x11}
+_BEFORE_SRIOV = ("Maxwell", "Pascal", "Volta", "Turing")
+
+
+def has_manager(facts: Facts) -> bool:
+    return facts.has_program("nvidia-vgpu-mgr") or any(
+        card.layout or gpu.virtual_functions
+        for card, gpu in zip(read_cards(facts), facts.gpus_of("nvidia"), strict=False)
+    )
+
+
+def needing_functions(facts: Facts, cards: list[Card]) -> list[str]:
+    """A T4 has virtual functions too, but its types are on the card itself."""
+    plain = {card.address for card in cards if card.layout == "mdev"}
+    return [gpu.id for gpu in facts.gpus if gpu.id not in plain and gpu.architecture not in _BEFORE_SRIOV]
+
+
+def plan_vgpu(draft: Draft, system: System, settings: Settings) -> None:
+    facts = draft.facts
+    for gpu in facts.gpus:
+        catalog.type_prefixes(gpu.kind)
+        if gpu.view.partition_mode:
+            raise RefusedError(f"{gpu.id} has MIG on, and gpuyard makes only time-sliced vGPUs; turn it off")
+        if gpu.driver not in (None, "nvidia", *modules.NVIDIA_RIVALS):
+            raise RefusedError(f"{gpu.id} is bound to {gpu.driver}; remove what binds it, and reboot")
+    iommu.plan_iommu(draft, system)
+    modules.keep_nouveau_off(draft)
+    _manager(draft, system, settings)
+    _scheduler(draft, settings)
+    if facts.is_chroot:
+        draft.note("vGPUs can be planned only on the running host; run apply again there")
+        return
+    unbound = [gpu.id for gpu in facts.gpus if gpu.driver is None]
+    if not draft.plan.needs_reboot:
+        calls = (("load_driver", "nvidia", *unbound),)
+        step = Step(
+            "load",
+            "Load the vGPU manager",
+            "no driver holds the GPUs",
+            calls=calls,
+            is_live=True,
+            is_surveyed_after=True,
+        )
+        draft.add(step, needed=bool(unbound))
+    _ecc(draft, settings)
+    cards = read_cards(facts)
+    _functions(draft, cards)
+    wanted = {catalog.short_type_name(name): count for name, count in settings.types.items()}
+    if draft.is_unsettled and not all(card.layout for card in cards):
+        mix = listed([f"{count} x {name}" for name, count in wanted.items()] or ["no vGPUs"])
+        reason = "the types' ids are known once the manager runs"
+        draft.add(
+            Step("vgpus", f"Make {mix}, and restore all this at each boot", reason, is_live=True), needed=True
+        )
+        return
+    _vgpus(draft, cards, wanted, spread=settings.placement == "spread")
+    plan_boot_service(draft, is_live=True)
+
+
+def _manager(draft: Draft, system: System, settings: Settings) -> None:
+    facts = draft.facts
+    if not (settings.manager_url and settings.manager_sha256):
+        if facts.is_surveyed and not has_manager(facts):
+            raise RefusedError("it has no vGPU manager; set manager_url and manager_sha256 under [vgpu]")
+        return
+    if modules.is_installed_from(draft, settings.manager_sha256) and not facts.was_cut_off(MANAGER):
+        return
+    name = installer_name(settings.manager_url)
+    if name.endswith(".rpm" if system.uses_apt else ".deb"):
+        raise RefusedError(f"{system} can't install a {name[-4:]} file; give the manager that is made for it")
+    # NVIDIA's RPMs hold modules that are built and signed already.
+    if not name.endswith(".rpm"):
+        modules.prepare_dkms(draft, system, "turn Secure Boot off")
+    calls = modules.installer_calls(settings.manager_url, settings.manager_sha256)
+    is_running = bool(facts.loaded_nvidia)
+    if is_running and name.endswith(".run"):
+        calls = (calls[0], ("unload_nvidia",), *calls[1:])
+    undo = Reversal(stays="the vGPU manager stays installed")
+    reason = "the spec names another than the one installed" if has_manager(facts) else "it is not installed"
+    step = Step(
+        MANAGER,
+        f"Install the vGPU manager {name}",
+        reason,
+        calls=calls,
+        undo=undo,
+        needs_reboot=True,
+        disrupts=is_running,
+    )
+    draft.add(step, needed=True)
+
+
+def _scheduler(draft: Draft, settings: Settings) -> None:
+    lines = []
+    if settings.scheduler:
+        value = _SCHEDULERS[settings.scheduler] | (settings.time_slice_ms or 0) << 16
+        lines = [f'options nvidia NVreg_RegistryDwords="RmPVMRL=0x{value:02x}"']
+    title = f"Use the {settings.scheduler or 'default'} vGPU scheduler"
+    is_running = any(gpu.driver == "nvidia" for gpu in draft.facts.gpus)
+    modules.set_module_options(
+        draft, "vgpu", lines, Step("scheduler", title, "the spec asks for it", needs_reboot=is_running)
+    )
+
+
+def _ecc(draft: Draft, settings: Settings) -> None:
+    def must_be_off(gpu: Gpu) -> bool:
+        by_type = any(catalog.needs_ecc_off(gpu.kind, name) for name in settings.types or [""])
+        return by_type if settings.ecc_off is None else settings.ecc_off
+
+    # Until the manager runs, nobody can tell whether it is on.
+    states = ("Enabled", None) if draft.is_unsettled else ("Enabled",)
+    addresses = [
+        gpu.id for gpu in draft.facts.gpus if must_be_off(gpu) and gpu.view.details.get("ecc") in states
+    ]
+    if addresses:
+        step = Step(
+            "ecc",
+            f"Turn off ECC on {listed(addresses)}",
+            "the spec asks for it" if settings.ecc_off else "these vGPUs can't use it",
+            calls=tuple(("set_ecc", address, "Disabled") for address in addresses),
+            undo=Reversal(
+                before=tuple(("set_ecc", address, "Enabled") for address in addresses), needs_reboot=True
+            ),
+            needs_reboot=True,
+            is_live=True,
+        )
+        draft.add(step, needed=True)
+
+
+def _functions(draft: Draft, cards: list[Card]) -> None:
+    addresses = needing_functions(draft.facts, cards)
+    gpus = [gpu for gpu in draft.facts.gpus if gpu.id in addresses]
+    if draft.facts.is_surveyed and (without := [gpu.id for gpu in gpus if not gpu.total_vfs]):
+        raise RefusedError(
+            f"{listed(without)} offers no virtual functions; turn on SR-IOV in the BIOS, "
+            "and put a card that has "
+            "display outputs into its displayless mode"
+        )
+    draft.at_boot += [("enable_functions", gpu.id) for gpu in gpus]
+    missing = [gpu.id for gpu in gpus if not gpu.virtual_functions]
+    step = Step(
+        "functions",
+        f"Enable the virtual functions of {listed(missing or ['the cards'])}",
+        "from Ampere on, each vGPU takes one",
+        calls=tuple(("enable_functions", address) for address in missing),
+        undo=Reversal(before=tuple(("disable_functions", address) for address in missing)),
+        is_live=True,
+        is_surveyed_after=True,
+    )
+    draft.add(step, needed=bool(missing))
+
+
+def _calls(function: str, vgpus: Iterable[Vgpu]) -> tuple[Call, ...]:
+    return tuple((function, each.parent, each.type_id, each.uuid or "-") for each in vgpus)
+
+
+def _vgpus(draft: Draft, cards: list[Card], wanted: dict[str, int], spread: bool) -> None:
+    old = host_state(draft.facts)
+    placed = place_vgpus(cards, wanted, old.vgpus, spread)
+    existing = [vgpu for card in cards for vgpu in card.vgpus]
+    made = [vgpu for vgpu in placed if vgpu not in existing]
+    removed = [vgpu for vgpu in old.vgpus if vgpu not in placed and vgpu in existing]
+    draft.at_boot += _calls("vgpu_create", placed)
+    types = with_types(
+        old.types, (each for card in cards for each in card.kept_types() if each.name in wanted)
+    )
+    state = draft.file(paths.VGPUS, VgpuState(types=types, vgpus=tuple(placed)).text() if types else None)
+    names = {each.id: each.name for each in types}
+    changes = [
+        f"{verb} {count} x {names.get(type_id, type_id)} ({type_id}) on {gpu}"
+        for verb, vgpus in (("remove", removed), ("make", made))
+        for (gpu, type_id), count in Counter((each.gpu, each.type_id) for each in vgpus).items()
+    ]
+    undo = Reversal(before=_calls("vgpu_remove", made) + _calls("vgpu_create", removed))
+    step = Step(
+        "vgpus",
+        f"Give the host {counted(len(placed), 'vGPU')}, one at a time",
+        "; ".join(changes) or "the types' ids are kept, since a full card stops listing them",
+        (state,),
+        _calls("vgpu_remove", removed) + _calls("vgpu_create", made),
+        undo,
+        is_live=True,
+    )
+    draft.add(step, needed=bool(changes))

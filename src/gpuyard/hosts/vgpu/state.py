@@ -1,0 +1,66 @@
+"""What is kept about vGPUs: the ids of their types, and on a host, the vGPUs that gpuyard made."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel, ValidationError
+
+from gpuyard.model.errors import RefusedError
+from gpuyard.model.files import read_text, replace_file, updating
+
+
+class KeptType(BaseModel, frozen=True):
+    """A card lists only the types that still fit, so a full one lists none."""
+
+    device_id: str
+    name: str
+    id: str
+
+
+class Vgpu(BaseModel, frozen=True):
+    gpu: str
+    parent: str
+    type_id: str
+    uuid: str | None
+    """None for a vendor-VFIO vGPU, which is its virtual function."""
+
+
+class VgpuState(BaseModel, frozen=True):
+    version: Literal[1] = 1
+    types: tuple[KeptType, ...] = ()
+    vgpus: tuple[Vgpu, ...] = ()
+
+    def text(self) -> str:
+        return self.model_dump_json(indent=1) + "\n"
+
+
+def parse_state(text: str | None, path: object) -> VgpuState:
+    try:
+        return VgpuState.model_validate_json(text) if text else VgpuState()
+    except ValidationError as error:
+        raise RefusedError(f"{path} is damaged or from a newer gpuyard; upgrade, or move it away") from error
+
+
+def with_types(old: Iterable[KeptType], new: Iterable[KeptType]) -> tuple[KeptType, ...]:
+    by_name = {(each.device_id, each.name): each for each in (*old, *new)}
+    return tuple(by_name[key] for key in sorted(by_name))
+
+
+def _own_file() -> Path:
+    return Path(
+        os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state"), "gpuyard/vgpu-types.json"
+    )
+
+
+def remembered_types() -> tuple[KeptType, ...]:
+    path = _own_file()
+    return parse_state(read_text(path) if path.exists() else None, path).types
+
+
+def remember_types(types: Iterable[KeptType]) -> None:
+    with updating(_own_file()):
+        known = remembered_types()
+        if (updated := with_types(known, types)) != known:
+            replace_file(_own_file(), VgpuState(types=updated).text().encode())

@@ -1,0 +1,120 @@
+"""Taking a node out of service, and putting it back."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from lightkube import ApiError
+from lightkube.models.core_v1 import NodeSpec
+from lightkube.models.meta_v1 import ObjectMeta
+from lightkube.resources.core_v1 import Node, Pod
+
+from gpuyard.kube.client import explained, open_client
+
+CORDON_ANNOTATION = "gpuyard.io/cordoned"
+
+_FIELD_MANAGER = "gpuyard-apply"
+_RIGHTS = "it needs `get`, `list` and `patch` on nodes, `list` on pods and `create` on pods/eviction"
+_GONE, _BUDGET_SPENT = 404, 429
+
+
+@dataclass(frozen=True)
+class NodeState:
+    name: str
+    uid: str | None
+    boot_id: str | None
+    is_ready: bool
+    is_cordoned: bool
+    has_own_cordon: bool
+    allocatable: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Tenant:
+    """A pod that has to leave."""
+
+    namespace: str
+    name: str
+    has_controller: bool
+    is_leaving: bool
+
+    def __str__(self) -> str:
+        return f"{self.namespace}/{self.name}"
+
+
+def _state(node: Node) -> NodeState:
+    assert node.metadata is not None
+    status = node.status
+    return NodeState(
+        name=node.metadata.name or "",
+        uid=node.metadata.uid,
+        boot_id=status.nodeInfo.bootID if status and status.nodeInfo else None,
+        is_ready=any(
+            (each.type, each.status) == ("Ready", "True") for each in (status and status.conditions) or ()
+        ),
+        is_cordoned=bool(node.spec and node.spec.unschedulable),
+        has_own_cordon=CORDON_ANNOTATION in (node.metadata.annotations or {}),
+        allocatable=(status and status.allocatable) or {},
+    )
+
+
+class Nodes:
+    def __init__(self, kubeconfig: Path) -> None:
+        self._client = open_client(kubeconfig)
+        with explained("list the nodes", _RIGHTS):
+            self._at_start = {state.name: state for state in map(_state, self._client.list(Node))}
+
+    def find(self, names: Sequence[str], boot_id: str | None) -> NodeState | None:
+        """A cloud names its nodes as it likes, but each reports its host's boot id."""
+        by_boot = [each for each in self._at_start.values() if boot_id and each.boot_id == boot_id]
+        by_name = (self._at_start[name] for name in names if name in self._at_start)
+        return by_boot[0] if len(by_boot) == 1 else next(by_name, None)
+
+    def state(self, name: str) -> NodeState:
+        with explained(f"read the node {name}", _RIGHTS):
+            return _state(self._client.get(Node, name))
+
+    def cordon(self, name: str) -> None:
+        """A node that someone else has cordoned is left theirs."""
+        if not (state := self.state(name)).is_cordoned:
+            metadata = ObjectMeta(name=name, uid=state.uid, annotations={CORDON_ANNOTATION: "gpuyard apply"})
+            with explained(f"cordon the node {name}", _RIGHTS):
+                node = Node(metadata=metadata, spec=NodeSpec(unschedulable=True))
+                self._client.apply(node, field_manager=_FIELD_MANAGER, force=True)
+
+    def lift_own_cordon(self, name: str) -> None:
+        """Server-side apply drops only what gpuyard still owns, so a cordon that others set anew stays."""
+        if (state := self.state(name)).has_own_cordon:
+            with explained(f"uncordon the node {name}", _RIGHTS):
+                self._client.apply(
+                    Node(metadata=ObjectMeta(name=name, uid=state.uid)), field_manager=_FIELD_MANAGER
+                )
+
+    def tenants(self, name: str) -> list[Tenant]:
+        """As with `kubectl drain`, the pods of DaemonSets and of the kubelet itself stay."""
+        tenants = []
+        with explained(f"list the pods of {name}", _RIGHTS):
+            for pod in self._client.list(Pod, namespace="*", fields={"spec.nodeName": name}):
+                assert pod.metadata is not None
+                owners = [each.kind for each in pod.metadata.ownerReferences or () if each.controller]
+                has_ended = pod.status and pod.status.phase in ("Succeeded", "Failed")
+                if not has_ended and not {"DaemonSet", "Node"} & set(owners):
+                    is_leaving = pod.metadata.deletionTimestamp is not None
+                    tenants.append(
+                        Tenant(
+                            pod.metadata.namespace or "", pod.metadata.name or "", bool(owners), is_leaving
+                        )
+                    )
+        return tenants
+
+    def evict(self, tenant: Tenant) -> bool:
+        """False while its disruption budget forbids it."""
+        eviction = Pod.Eviction(metadata=ObjectMeta(name=tenant.name, namespace=tenant.namespace))
+        with explained(f"evict {tenant}", _RIGHTS):
+            try:
+                self._client.create(eviction, name=tenant.name, namespace=tenant.namespace)
+            except ApiError as error:
+                if error.status.code not in (_GONE, _BUDGET_SPENT):
+                    raise
+                return error.status.code == _GONE
+        return True

@@ -1,0 +1,96 @@
+"""What a survey reads besides the GPUs, as patterns from the root folder."""
+
+import posixpath
+import re
+import tomllib
+from collections.abc import Iterator
+
+from gpuyard.hardware.snapshot import NVIDIA_PROC, PCI_DEVICES
+from gpuyard.hardware.tree import FileTree
+from gpuyard.model import paths
+from gpuyard.model.errors import CaptureError
+
+RANCHER_FOLDERS = "var/lib/rancher/*/agent/etc/containerd"
+DEFAULT_CONTAINERD_CONFIG = "/etc/containerd/config.toml"
+TKGI_CONTAINERD_CONFIG = "/var/vcap/jobs/containerd/config/config.toml"
+
+_TYPE_FILES = [f"mdev_supported_types/*/{name}" for name in ("name", "available_instances", "description")]
+
+# Short texts from the kernel.
+TEXTS = (
+    *(f"{PCI_DEVICES}/*/{name}" for name in ("resource", "boot_vga", "nvidia/c*_vgpu_type*", *_TYPE_FILES)),
+    *("proc/cmdline", "proc/modules", "proc/sys/kernel/osrelease", "proc/sys/kernel/random/boot_id"),
+    f"{NVIDIA_PROC}/params",
+    "sys/module/module/parameters/sig_enforce",
+)
+# Files that are needed byte for byte.
+FILES = (
+    *("etc/os-release", "usr/lib/os-release", "sys/firmware/efi/efivars/SecureBoot-*"),
+    *("etc/apt/sources.list", "etc/apt/sources.list.d/*.list", "etc/apt/sources.list.d/*.sources"),
+    *(f"etc/{folder}/*gpuyard*" for folder in ("apt/preferences.d", "apt/auth.conf.d", "yum.repos.d")),
+    *(f"etc/{folder}/*gpuyard*" for folder in ("modprobe.d", "default/grub.d", "systemd/system")),
+    *("etc/crio/crio.conf.d/*.toml", "etc/crio/crio.conf.d/*.conf", "etc/rancher/*/config.yaml.d/*gpuyard*"),
+    *(f"{RANCHER_FOLDERS}/config*.toml", f"{RANCHER_FOLDERS}/config*.tmpl"),
+    *(
+        DEFAULT_CONTAINERD_CONFIG[1:],
+        TKGI_CONTAINERD_CONFIG[1:],
+        "etc/containerd/conf.d/*.toml",
+        "etc/nvidia-container-runtime/config.toml",
+    ),
+    *("etc/cdi/*.yaml", "etc/cdi/*.json", "run/cdi/*.yaml", "run/cdi/*.json"),
+    *(path[1:] for path in (paths.BOOT_SCRIPT, paths.VGPUS, paths.CUSTOM_DRIVER, paths.REBOOT_DUE)),
+    f"{paths.JOURNAL[1:]}/*/step.json",
+)
+LINKS = (f"{PCI_DEVICES}/*/*-*-*-*-*/mdev_type", f"{PCI_DEVICES}/*/*-*-*-*-*/iommu_group")
+FOLDERS = ("sys/firmware/acpi/tables", "run/systemd/system", "dev/char", "var/lib/kubelet/device-plugins")
+# Entries of which only the presence matters.
+NODES = (
+    *("sys/firmware/acpi/tables/DMAR", "sys/firmware/acpi/tables/IVRS", "etc/default/grub"),
+    *("dev/char/195:*", "etc/apt/keyrings/gpuyard-*", "var/lib/kubelet/device-plugins/*.sock"),
+    *(f"{paths.JOURNAL[1:]}/*/done", paths.MAINTENANCE[1:]),
+)
+# What other tools' captures hold in place of the above.
+CAPTURED = (*(f"sys/class/mdev_bus/*/{name}" for name in _TYPE_FILES), "proc/version", "dmesg*")
+
+_MAX_IMPORTS = 100
+
+
+def read(tree: FileTree, path: str) -> bytes | None:
+    """A file that a capture lacks, or that links out of it, is unknown."""
+    try:
+        return tree.bytes_at(tree.resolve(path))
+    except CaptureError:
+        return None
+
+
+def matches(tree: FileTree, pattern: str) -> list[str]:
+    try:
+        return list(tree.glob(pattern.lstrip("/")))
+    except CaptureError:
+        return []
+
+
+def import_patterns(path: str, data: bytes) -> list[str]:
+    """The `imports` of the containerd config at `path`."""
+    try:
+        imports = tomllib.loads(data.decode("utf-8-sig")).get("imports", [])
+    except (ValueError, RecursionError):
+        return []
+    names = [name for name in imports if isinstance(name, str)] if isinstance(imports, list) else []
+    return [posixpath.normpath(posixpath.join(posixpath.dirname(path), name)) for name in names]
+
+
+def runtime_configs(tree: FileTree, named: str | None = None) -> Iterator[str]:
+    """Patterns for every containerd config that the tree leads to so far."""
+    pending = [DEFAULT_CONTAINERD_CONFIG, TKGI_CONTAINERD_CONFIG, f"/{RANCHER_FOLDERS}/config.toml"]
+    pending += filter(None, [named])
+    for daemon in matches(tree, "facts/daemons/*"):
+        if (text := tree.text(daemon) or "").startswith("name=containerd\n"):
+            pending += re.findall(r"^config=(/.*)", text, re.MULTILINE)
+    seen: set[str] = set()
+    while pending and len(seen) < _MAX_IMPORTS:
+        if (pattern := pending.pop()) not in seen:
+            seen.add(pattern)
+            yield pattern
+            for path in matches(tree, pattern):
+                pending += import_patterns(f"/{path}", read(tree, path) or b"")

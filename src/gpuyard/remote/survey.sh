@@ -1,0 +1,179 @@
+# shellcheck shell=sh
+# Reads a host and changes nothing. All goes to stdout under the headers that `head -v` writes.
+export LC_ALL=C PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin
+
+has() { command -v "$1" > /dev/null; }
+section() { printf '\n==> @%s <==\n' "$1"; }
+existing() { for path; do if [ -e "$path" ]; then printf '%s\n' "$path"; fi; done; }
+
+texts() { echo; head -v -c 65536 "$@"; }
+links() { section links; ls -ld "$@"; }
+folders() { section folders; existing "$@"; }
+nodes() { section nodes; existing "$@"; }
+
+files() {
+  for path; do
+    if [ -f "$path" ] && [ -r "$path" ]; then
+      section "file $path"
+      head -c 1048577 "$path" | base64
+    fi
+  done
+}
+
+# PATTERN is expanded as a glob, and in no other way.
+matching() {
+  IFS=
+  # shellcheck disable=SC2086
+  files $1
+  unset IFS
+}
+
+fact() {
+  section "file /facts/$1"
+  shift
+  "$@" | base64
+}
+
+packages() {
+  wanted='nvidia|cuda|cudnn|rocm|amdgpu|nvlsm|infiniband-diags|^linux-headers|^kernel-devel|^(dkms|gcc|make|curl|python3) '
+  if has dpkg-query; then
+    dpkg-query -W -f '${Package} ${Version} ${db:Status-Abbrev}\n' | sed -n 's/ ii $//p; s/ hi $/ held/p'
+  else
+    held=$(cat /etc/dnf/plugins/versionlock.list)
+    rpm -qa --qf '%{NAME} %{VERSION}-%{RELEASE}\n' | grep -E "$wanted" | while read -r name version; do
+      if printf '%s\n' "$held" | grep -q "^$name-[0-9]"; then echo "$name $version held"; else echo "$name $version"; fi
+    done
+  fi | grep -E "$wanted"
+}
+
+# From the package lists as they are: fetching new ones would change the host.
+kernel_packages() {
+  if has apt-cache; then
+    apt-cache -o Dir::Cache::pkgcache= -o Dir::Cache::srcpkgcache= search --names-only '^linux-headers-[0-9]' | cut -d' ' -f1
+  else
+    timeout 60 dnf -C -q repoquery --qf '%{name}-%{version}-%{release}.%{arch}\n' kernel-devel kernel-uek-devel
+  fi
+}
+
+repositories() {
+  grep -rhE '^[^#]*(nvidia\.com|nvidia\.github\.io|radeon\.com)' --exclude='gpuyard-*' \
+    --include='*.list' --include='*.sources' --include='*.repo' /etc/apt /etc/yum.repos.d | grep -oE 'https?://[^ ]+'
+}
+
+# A line for each installed kernel: its release, then the version and licence of its NVIDIA module.
+kernels() {
+  for folder in /lib/modules/*/kernel; do
+    [ -d "$folder" ] || continue
+    folder=${folder%/kernel}
+    module=$(grep -m1 -oE '^[^:]*/nvidia(-current|-tesla(-[0-9]+)?)?(-open)?\.ko[^:]*' "$folder/modules.dep")
+    if [ -n "$module" ]; then
+      echo "${folder##*/} $(modinfo -F version "$folder/$module") $(modinfo -F license "$folder/$module")"
+    else
+      echo "${folder##*/}"
+    fi
+  done
+}
+
+nvidia_library() { readlink -f "$(ldconfig -p | sed -n 's/.*libnvidia-ml\.so\.1 .*64.* => //p' | head -n 1)"; }
+
+programs() {
+  for name in update-grub grubby nvidia-ctk nvidia-container-runtime nvidia-vgpu-mgr nv-fabricmanager python3 mokutil; do
+    if has "$name"; then echo "$name"; fi
+  done
+}
+
+dkms_key() {
+  for key in /var/lib/dkms/mok.pub /var/lib/shim-signed/mok/MOK.der; do
+    mokutil --test-key "$key" | grep -o 'already enrolled'
+  done
+}
+
+holders() {
+  # shellcheck disable=SC2010
+  ls -l /proc/[0-9]*/fd | grep -E '^/proc/[0-9]+/fd:$|-> /dev/(nvidia[0-9]+|kfd|dri/[a-zA-Z0-9]+|vfio/[0-9]+|vfio/devices/vfio[0-9]+)$' |
+    while read -r line; do
+      case $line in
+        /proc/*) process=${line%/fd:} ;;
+        *) read -r name < "$process/comm" && printf '%s %s %s\n' "${process#/proc/}" "${line##*-> /dev/}" "$name" ;;
+      esac
+    done | sort -u
+}
+
+batch_jobs() { grep -als -e '-I.-S./.*gpuyard/batch/shepher[d]' /proc/[0-9]*/cmdline | wc -l; }
+
+# Only these options are kept: others, such as k3s's, hold tokens.
+daemon_options() {
+  previous=
+  tr '\0' '\n' < "$1/cmdline" | while read -r word; do
+    case $word in --*=*) flag=${word%%=*} value=${word#*=} ;; *) flag=$previous value=$word ;; esac
+    case $flag in
+      -c | --config | -config) printf 'config=%s\n' "$value" ;;
+      -a | --address) printf 'address=%s\n' "$value" ;;
+      --container-runtime-endpoint) printf 'endpoint=%s\n' "$value" ;;
+      --hostname-override | --node-name) printf 'node=%s\n' "$value" ;;
+    esac
+    previous=$word
+  done
+}
+
+daemon() {
+  program=$(readlink "$1/exe")
+  printf 'name=%s\nprogram=%s\n' "$2" "${program% (deleted)}"
+  grep -oE '[^/]+\.service' "$1/cgroup" | sed -n '1s/^/unit=/p'
+  options=$(daemon_options "$1")
+  printf '%s\n' "$options"
+  config=$(printf '%s\n' "$options" | sed -n 's/^config=//p' | tail -n 1)
+  case $2 in
+    kubelet) sed -n 's/^ *"\?containerRuntimeEndpoint"\?: *["'\'']\?\([^"'\'', ]*\).*/endpoint=\1/p' "$config" ;;
+    containerd)
+      echo "version=$(timeout 20 "${program% (deleted)}" --version)"
+      started=$(($(sed -n 's/^btime //p' /proc/stat) + $(cut -d' ' -f22 "$1/stat") / 100))
+      if [ "$(stat -Lc %Y "${config:-/etc/containerd/config.toml}")" -gt $((started + 2)) ]; then echo stale=yes; fi
+      ;;
+  esac
+}
+
+daemons() {
+  grep -lsxE 'containerd|crio|kubelet|k3s.*|rke2' /proc/[0-9]*/comm | while read -r comm; do
+    process=${comm%/comm}
+    # Its program is about to be run as root, so it must be root's own and not a container's.
+    # shellcheck disable=SC3013
+    if grep -qE '^Uid:(.0){4}$' "$process/status" && [ "$process/root" -ef / ] && [ "$process/ns/pid" -ef /proc/self/ns/pid ]; then
+      fact "daemons/${process#/proc/}" daemon "$process" "$(cat "$comm")"
+    fi
+  done
+}
+
+cri_plugins() { timeout 20 ctr plugins ls | grep -E '\bcri\b'; }
+
+kernel_log() { dmesg | grep -iE 'NVRM|nvidia|nouveau|amdgpu|i915|vfio|DMAR|AMD-Vi|SR-IOV|Lockdown|Loading of (unsigned )?module' | tail -n 2000; }
+
+commands() {
+  fact machine uname -m
+  fact host-name uname -n
+  fact cpu-vendor grep -m1 vendor_id /proc/cpuinfo
+  fact programs programs
+  fact packages packages
+  fact repositories repositories
+  fact kernel-packages kernel_packages
+  fact kernels kernels
+  fact nvidia-library nvidia_library
+  fact unit-files systemctl list-unit-files --no-legend 'gpuyard*' 'nvidia*'
+  fact active-units systemctl list-units --no-legend --plain --state=active 'gpuyard*' 'nvidia*'
+  fact nvlink5 grep -las SW_MNG /sys/class/infiniband/*/device/vpd
+  fact holders holders
+  fact batch-jobs batch_jobs
+  if dmesg > /dev/null; then fact kernel-log kernel_log; fi
+  if has mokutil; then fact dkms-key dkms_key; fi
+  if has grubby; then fact grubby grubby --info=DEFAULT; fi
+  if has ctr && [ -w /run/containerd/containerd.sock ]; then fact cri-plugins cri_plugins; fi
+  if has containerd; then fact containerd-version timeout 20 containerd --version; fi
+  daemons
+  # nvidia-smi would load the module, which is a change.
+  if has nvidia-smi && [ -d /sys/module/nvidia ]; then
+    fact nvidia-smi timeout -k 5 120 nvidia-smi -q -x
+    fact nvidia-smi-list timeout -k 5 60 nvidia-smi -L
+    fact nvidia-smi-topo timeout -k 5 60 nvidia-smi topo -m
+    fact mig-instances timeout -k 5 60 nvidia-smi mig -lgi
+  fi
+}

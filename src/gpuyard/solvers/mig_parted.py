@@ -1,0 +1,93 @@
+"""mig-parted's configuration files, bare or inside the GPU Operator's ConfigMap."""
+
+from collections.abc import Collection
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import yaml
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from gpuyard.catalog.vendors import VENDOR_IDS
+from gpuyard.model.errors import GpuyardError, NotFoundError
+from gpuyard.model.files import read_text
+from gpuyard.model.text import nearest
+
+
+def _device_ids(value: object) -> object:
+    """`0x233010DE` is the device, then the vendor. Unquoted, YAML has read it as a number already."""
+    items = value if isinstance(value, list) else [value] if value else []
+    numbers = [int(item, 16) if isinstance(item, str) else item for item in items]
+    return [
+        f"{number & 0xFFFF:04x}:{number >> 16:04x}" if isinstance(number, int) else None for number in numbers
+    ]
+
+
+class Entry(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, alias_generator=lambda name: name.replace("_", "-")
+    )
+
+    devices: Literal["all"] | list[int]
+    device_filter: Annotated[list[str], BeforeValidator(_device_ids)] = []
+    mig_enabled: bool
+    mig_devices: dict[str, Annotated[int, Field(ge=0)]] | None = None
+
+    @property
+    def words(self) -> list[str]:
+        """The mix for each GPU, as `parse_mix` takes it."""
+        counts = self.mig_devices if self.mig_enabled else None
+        return [f"{name}:{count}" for name, count in (counts or {}).items()]
+
+    def is_for(self, device_ids: Collection[str]) -> bool:
+        ids = (f"{VENDOR_IDS['nvidia']}:{device_id}" for device_id in device_ids)
+        return not self.device_filter or any(each in self.device_filter for each in ids)
+
+
+class _File(BaseModel):
+    version: Literal["v1"]
+    configs: dict[str, list[Entry]] = Field(alias="mig-configs")
+
+
+class _BoundedLoader(yaml.SafeLoader):
+    """Counts aliases, since nested ones can make a small file huge."""
+
+    aliases = 0
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        self.aliases += self.check_event(yaml.AliasEvent)
+        if self.aliases > 200:
+            raise yaml.YAMLError("it has more than the limit of 200 aliases")
+        return super().compose_node(parent, index)
+
+
+def load_configs(path: Path) -> dict[str, list[Entry]]:
+    try:
+        document = yaml.load(read_text(path), _BoundedLoader)
+        if isinstance(document, dict) and isinstance(document.get("data"), dict):
+            text = document["data"].get("config.yaml", next(iter(document["data"].values()), ""))
+            document = yaml.load(text, _BoundedLoader) if isinstance(text, str) else None
+        return _File.model_validate(document).configs
+    except ValidationError as error:
+        problem = error.errors()[0]
+        where = ".".join(map(str, problem["loc"])) or "the file"
+        raise GpuyardError(f"{path} is not a mig-parted config: {where}: {problem['msg']}") from error
+    except (yaml.YAMLError, RecursionError, ValueError) as error:
+        raise GpuyardError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from error
+
+
+def config_named(configs: dict[str, list[Entry]], name: str) -> list[Entry]:
+    if name not in configs:
+        raise NotFoundError(
+            f"the file has no config {name}; the nearest is {nearest(name, configs, cutoff=0)}"
+        )
+    return configs[name]
+
+
+def entry_for(entries: list[Entry], index: int, device_id: str) -> Entry | None:
+    """mig-parted applies the entries in order, so the last one for a GPU is what stays."""
+    matching = (
+        entry
+        for entry in reversed(entries)
+        if entry.is_for([device_id]) and (entry.devices == "all" or index in entry.devices)
+    )
+    return next(matching, None)

@@ -1,0 +1,1 @@
+"""cluster.toml: its shape, its rules, and problems with the line that they are on."""

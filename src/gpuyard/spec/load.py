@@ -1,0 +1,90 @@
+"""Reading a spec, with all of its problems at once."""
+
+import re
+import tomllib
+from dataclasses import dataclass, replace
+from decimal import Decimal
+from itertools import takewhile
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from gpuyard.model.files import read_text
+from gpuyard.spec.problems import KeyPath, Problem, key_lines, line_of
+from gpuyard.spec.rules import broken_rules
+from gpuyard.spec.schema import Spec
+from gpuyard.spec.shape import MISSING, explain
+
+_STAND_INS: dict[str, Any] = {"name": "unnamed", "pools": {}}
+
+
+@dataclass(frozen=True)
+class Checked:
+    spec: Spec | None
+    """None if there is any problem that is more than a warning."""
+    problems: list[Problem]
+
+
+def check_file(path: Path) -> Checked:
+    return check_text(read_text(path), path.absolute().parent)
+
+
+def check_text(text: str, folder: Path) -> Checked:
+    try:
+        document = tomllib.loads(text, parse_float=Decimal)
+    except (ValueError, RecursionError) as error:
+        return Checked(None, [_syntax_problem(error, text)])
+    spec, problems = _sound_part(document, folder)
+    # A key that was refused or misspelt is not reported again as missing.
+    settled = {tuple(part for part in each.path if isinstance(part, str)) for each in problems} | {
+        (*problem.path[:-1], problem.nearest) for problem in problems if problem.message.startswith("unknown")
+    }
+    problems = [each for each in problems if each.message != MISSING or not _is_misspelt(each, problems)]
+    problems += [
+        each for each in broken_rules(spec) if not any(each.path[:end] in settled for end in range(1, 6))
+    ]
+    lines = key_lines(text) if problems else {}
+    located = (replace(problem, line=line_of(problem.path, lines)) for problem in dict.fromkeys(problems))
+    is_valid = all(problem.is_warning for problem in problems)
+    return Checked(spec if is_valid else None, sorted(located, key=lambda problem: problem.line or 0))
+
+
+def _is_misspelt(missing: Problem, problems: list[Problem]) -> bool:
+    return any((*each.path[:-1], each.nearest) == missing.path for each in problems)
+
+
+def _syntax_problem(error: Exception, text: str) -> Problem:
+    found = re.fullmatch(r"(.*) \(at line (\d+), column \d+\)", str(error), re.DOTALL)
+    line = int(found[2]) if found else text.count("\n") + 1
+    reason = found[1] if found else str(error).partition(" (at ")[0]
+    if re.search("[\u2018\u2019\u201c\u201d\u00a0]", text.split("\n")[line - 1]):
+        reason = "it has a curly quote or a no-break space, which a word processor puts in; retype the line"
+    elif reason == "Invalid value":
+        reason = "a value is not valid; text needs quotes"
+    return Problem((), f"not valid TOML: {reason}", line=line)
+
+
+def _sound_part(document: dict[str, Any], folder: Path) -> tuple[Spec, list[Problem]]:
+    """Drop what has the wrong shape, so that the rules can still be checked on the rest."""
+    problems: list[Problem] | None = None
+    while True:
+        try:
+            return Spec.model_validate(document, context={"folder": folder}), problems or []
+        except ValidationError as error:
+            found = [explain(each) for each in error.errors()]
+            problems = problems or found
+            for problem in found:
+                # A table can't stay without a key that it needs.
+                _drop(
+                    document, problem.path[: -1 if problem.message == MISSING and problem.path[1:] else None]
+                )
+            document = _STAND_INS | document
+
+
+def _drop(document: dict[str, Any], path: KeyPath) -> None:
+    """A list goes whole, so that no index shifts."""
+    *tables, key = takewhile(lambda part: isinstance(part, str), path)
+    for name in tables:
+        document = document.get(str(name), {})
+    document.pop(str(key), None)

@@ -1,0 +1,80 @@
+"""A problem in a spec, and the line that it is on."""
+
+import json
+import re
+import tomllib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+KeyPath = tuple[str | int, ...]
+
+# Strings and comments, inside which a bracket or a line break ends nothing; then those that do.
+_TOKEN = re.compile(
+    r'''"""(?:\\.|[^\\])*?"{3,5}|\'\'\'.*?\'{3,5}|"(?:\\.|[^"\\])*"|'[^']*'|#[^\n]*|[][{}\n]''', re.DOTALL
+)
+
+
+@dataclass(frozen=True)
+class Problem:
+    path: KeyPath
+    message: str
+    nearest: str | None = None
+    is_warning: bool = False
+    line: int | None = None
+
+    @property
+    def key(self) -> str:
+        return "".join(map(_key_part, self.path)).removeprefix(".")
+
+    def __str__(self) -> str:
+        guess = f"; did you mean {self.nearest}?" if self.nearest else ""
+        return ": ".join(filter(None, ("warning" * self.is_warning, self.key, self.message + guess)))
+
+
+def _key_part(part: str | int) -> str:
+    if isinstance(part, int):
+        return f"[{part}]"
+    return f".{part}" if re.fullmatch(r"[-A-Za-z0-9_]+", part) else f".{json.dumps(part)}"
+
+
+def key_lines(text: str) -> dict[KeyPath, int]:
+    """The line on which each key of a valid TOML text first appears. No TOML library keeps them."""
+    lines: dict[KeyPath, int] = {}
+    table: KeyPath = ()
+    for line, statement in _statements(text):
+        is_header = statement.lstrip().startswith("[")
+        paths = list(_paths(tomllib.loads(statement), () if is_header else table))
+        position = 0
+        for path, leaf in paths:
+            if (found := statement.find(leaf, position)) >= 0:
+                line += statement.count("\n", position, found)
+                position = found
+            lines.setdefault(path, line)
+        if is_header:
+            table = paths[-1][0]
+    return lines
+
+
+def line_of(path: KeyPath, lines: dict[KeyPath, int]) -> int:
+    """A key that is missing belongs on the line of its table."""
+    return next((lines[path[:length]] for length in range(len(path), 0, -1) if path[:length] in lines), 1)
+
+
+def _statements(text: str) -> Iterator[tuple[int, str]]:
+    start, line, depth = 0, 1, 0
+    text += "\n"
+    for token in _TOKEN.finditer(text):
+        depth += (token[0] in "[{") - (token[0] in "]}")
+        if token[0] == "\n" and not depth:
+            statement = text[start : token.end()]
+            yield line, statement
+            start, line = token.end(), line + statement.count("\n")
+
+
+def _paths(value: Any, path: KeyPath) -> Iterator[tuple[KeyPath, str]]:
+    """Each path below `value`, with the text to look for."""
+    items = value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ()
+    for key, child in items:
+        yield (*path, key), key if isinstance(key, str) else str(child)
+        yield from _paths(child, (*path, key))

@@ -1,0 +1,238 @@
+"""The shape of cluster.toml. The docstrings and descriptions here become its JSON Schema."""
+
+import os
+from decimal import Decimal
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo
+
+from gpuyard.model.targets import Target, parse_targets
+from gpuyard.model.versions import parse_version
+from gpuyard.solvers.nvidia import Module, Pins
+
+Use = Literal["containers", "passthrough", "vgpu"]
+
+
+def _number_as_text(value: object) -> object:
+    # `cuda = 12.10` is read as a Decimal, which keeps the last digit.
+    return str(value) if isinstance(value, Decimal) or type(value) is int else value
+
+
+def _as_list(value: object) -> object:
+    return [value] if isinstance(value, str) else value
+
+
+def _beside_the_spec(path: str, info: ValidationInfo) -> str:
+    return str(Path((info.context or {}).get("folder", ""), os.path.expanduser(path)))
+
+
+NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,62}$"
+VERSION_PATTERN = r"^[0-9]{1,4}(\.[0-9]{1,4}){0,3}$"
+URL_PATTERN = r"^(https?|file)://[!#-&(-\[\]-~]+$"
+SHA256_PATTERN = r"^(sha256:)?[0-9a-fA-F]{64}$"
+HOST_PATH_PATTERN = r"^/[^\x00-\x1f]+$"
+PATH_PATTERN = r"^[^\x00-\x1f]+$"
+USER_PATTERN = r"^[A-Za-z0-9_][A-Za-z0-9_.@-]{0,63}$"
+
+Name = Annotated[str, Field(pattern=NAME_PATTERN)]
+_VersionText = Annotated[str, Field(pattern=VERSION_PATTERN)]
+Version = Annotated[
+    _VersionText, BeforeValidator(_number_as_text, json_schema_input_type=_VersionText | float)
+]
+Url = Annotated[str, Field(pattern=URL_PATTERN, max_length=2000)]
+Sha256 = Annotated[
+    str, Field(pattern=SHA256_PATTERN), AfterValidator(lambda text: text.lower().removeprefix("sha256:"))
+]
+HostPath = Annotated[str, Field(pattern=HOST_PATH_PATTERN, max_length=1024)]
+OwnPath = Annotated[str, Field(pattern=PATH_PATTERN, max_length=1024), AfterValidator(_beside_the_spec)]
+Texts = Annotated[list[str], BeforeValidator(_as_list, json_schema_input_type=str | list[str])]
+Count = Annotated[int, Field(ge=0, le=100_000)]
+
+
+class Table(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, strict=True, use_attribute_docstrings=True)
+
+
+class Driver(Table):
+    """The driver of a `containers` pool. With no pin, one that is installed and serves the GPUs is kept."""
+
+    source: Literal["auto", "distribution", "vendor", "image"] = "auto"
+    """Whose packages to install. `image` installs none and keeps the driver that the host has."""
+    branch: Annotated[int, Field(ge=1)] | None = None
+    """NVIDIA's branch, such as 580."""
+    version: Version | None = None
+    """One release of NVIDIA's driver, such as "580.95.05"."""
+    module: Module | None = None
+    """NVIDIA's kernel module."""
+    cuda: Version | None = None
+    """The CUDA that the driver must run."""
+    cudnn: Version | None = None
+    """The cuDNN that the driver and CUDA must run."""
+    rocm: Version | None = None
+    """The ROCm release, which also decides amdgpu's."""
+    install: list[Literal["cuda", "cudnn", "rocm"]] = []
+    """Toolkits to install on the host too. Containers bring their own."""
+    url: Url | None = None
+    """A custom NVIDIA driver: a .run, .deb or .rpm file. Needs `sha256`."""
+    sha256: Sha256 | None = None
+    """The checksum of `url`."""
+
+    @property
+    def pins(self) -> Pins:
+        branch = self.branch or (parse_version(self.version)[0] if self.version else None)
+        return Pins(branch, self.module, self.cuda, self.cudnn)
+
+
+class Runtime(Table):
+    """The container runtime of a `containers` pool."""
+
+    manage: bool = True
+    """False leaves out the toolkit, CDI and the runtime's config, for hosts that run no containers."""
+    config: HostPath | None = None
+    """containerd's config file, where it can't be told from the running process."""
+    nvidia_default: bool = False
+    """Make NVIDIA's runtime the default. A pod that asks for no GPU can then see them all."""
+
+
+class Agent(Table):
+    """Runs `gpuyard agent` as a systemd service. gpuyard must be installed on the hosts."""
+
+    kubeconfig: HostPath
+    """The agent's kubeconfig, on the host."""
+    command: HostPath = "/usr/local/bin/gpuyard"
+    """Where gpuyard is, on the host."""
+
+
+class Mig(Table):
+    """MIG. Without this table, MIG is left as it is."""
+
+    enabled: bool = True
+    """False turns MIG off."""
+    profiles: Texts = []
+    """The mix for each GPU, such as ["3g.20gb", "2x1g.5gb"]."""
+    gpus: list[Count] | None = None
+    """The indices of the GPUs that this is for. The others are left as they are."""
+    config: OwnPath | None = None
+    """A mig-parted file, in place of `profiles`."""
+    name: str | None = None
+    """The config of that file to use."""
+
+
+class Partitions(Table):
+    """AMD's partition modes. One that is not given is left as it is."""
+
+    compute: Literal["SPX", "DPX", "TPX", "QPX", "CPX"] | None = None
+    """The compute partition mode."""
+    memory: Literal["NPS1", "NPS2", "NPS4", "NPS8"] | None = None
+    """The memory partition mode."""
+
+
+class Vgpu(Table):
+    """The settings of a `vgpu` pool."""
+
+    manager_url: Url | None = None
+    """NVIDIA's vGPU manager: a .run, .deb or .rpm file. Without it, the manager must be installed already."""
+    manager_sha256: Sha256 | None = None
+    """The checksum of `manager_url`."""
+    types: dict[str, Annotated[int, Field(ge=0, le=1024)]] = {}
+    """How many vGPUs of each type a host gets, such as { "T4-8Q" = 4 }. 0 leaves making them to others."""
+    placement: Literal["packed", "spread"] = "packed"
+    """Whether to fill one GPU before the next, or to put each vGPU on the emptiest."""
+    scheduler: Literal["best-effort", "equal-share", "fixed-share"] | None = None
+    """How the vGPUs of one GPU share its time."""
+    time_slice_ms: Annotated[int, Field(ge=1, le=30)] | None = None
+    """The time slice, for the equal and fixed share schedulers."""
+    ecc_off: bool | None = None
+    """Whether to turn ECC off. By default it is turned off for Maxwell cards and for A and B types."""
+
+
+class Pool(Table):
+    """Machines with the same cards and the same use."""
+
+    gpu: Texts = []
+    """A model or PCI ids, or a list of them for mixed hosts. Without it, a host may have any cards."""
+    gpus_per_node: Annotated[int, Field(ge=1, le=256)] | None = None
+    """How many GPUs each machine has."""
+    use: Use = "containers"
+    """What the GPUs are prepared for."""
+    hosts: Texts = []
+    """The machines, as [user@]name[:port], with ranges such as gpu[01-16]; or localhost; or @chroot/PATH."""
+    nodes: Count | None = None
+    """How many machines a platform is to create."""
+    max_nodes: Count | None = None
+    """How many it may scale up to."""
+    driver: Driver = Driver()
+    runtime: Runtime = Runtime()
+    agent: Agent | None = None
+    mig: Mig | None = None
+    partitions: Partitions | None = None
+    vgpu: Vgpu = Vgpu()
+
+    def targets(self) -> list[Target]:
+        return [target for pattern in self.hosts for target in parse_targets(pattern)]
+
+
+class Ssh(Table):
+    """How hosts are reached. What is not set here comes from ~/.ssh/config. Host keys are always checked."""
+
+    user: Annotated[str, Field(pattern=USER_PATTERN)] | None = None
+    """Root, or a user who may use sudo."""
+    port: Annotated[int, Field(ge=1, le=65535)] | None = None
+    """The port."""
+    key: OwnPath | None = None
+    """A private key, in place of the SSH agent's."""
+    known_hosts: OwnPath | None = None
+    """In place of ~/.ssh/known_hosts."""
+    config: OwnPath | None = None
+    """In place of ~/.ssh/config."""
+
+
+class Kubernetes(Table):
+    """The cluster whose nodes the hosts are."""
+
+    kubeconfig: OwnPath | None = None
+    """For cordoning and draining them."""
+
+
+class Mirrors(Table):
+    """Copies of the vendors' package repositories. Each URL stands for the one given here."""
+
+    nvidia: Url = "https://developer.download.nvidia.com/compute/cuda/repos"
+    """NVIDIA's drivers, CUDA and cuDNN."""
+    nvidia_toolkit: Url = "https://nvidia.github.io/libnvidia-container"
+    """NVIDIA's container toolkit."""
+    amd: Url = "https://repo.radeon.com"
+    """amdgpu and ROCm."""
+
+
+class Tkgi(Table):
+    """The cluster on VMware TKGI."""
+
+    hostname: str
+    """Its external host name."""
+    plan: str
+    """Its TKGI plan."""
+
+
+class Spec(Table):
+    """A gpuyard cluster spec."""
+
+    version: Annotated[int, Field(ge=1, le=1)] = 1
+    """The version of this format."""
+    name: Name
+    """The cluster's name."""
+    platform: Literal["hosts", "tkgi", "tke", "gke", "gce", "yaook"] = "hosts"
+    """Where the machines are."""
+    known_good: OwnPath | None = None
+    """The file of verified set-ups, in place of ~/.config/gpuyard/known-good.toml."""
+    pools: dict[Name, Pool]
+    """The pools, by name."""
+    ssh: Ssh = Ssh()
+    kubernetes: Kubernetes = Kubernetes()
+    mirrors: Mirrors = Mirrors()
+    tkgi: Tkgi | None = None
+
+
+def json_schema() -> dict[str, Any]:
+    return {"$schema": "https://json-schema.org/draft/2020-12/schema", **Spec.model_json_schema()}

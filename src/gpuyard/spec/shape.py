@@ -1,0 +1,106 @@
+"""pydantic's findings, as problems with the nearest valid value."""
+
+import re
+from collections.abc import Iterator
+from typing import Any, get_args
+
+from pydantic import BaseModel
+from pydantic_core import ErrorDetails
+
+from gpuyard.model.text import listed, nearest
+from gpuyard.spec import schema
+from gpuyard.spec.problems import KeyPath, Problem
+
+MISSING = "is missing"
+
+_PATTERNS = {
+    schema.NAME_PATTERN: "must be up to 63 letters, digits, dots, dashes and underscores",
+    schema.VERSION_PATTERN: 'must be a version, such as "12.9"',
+    schema.URL_PATTERN: "must be an http, https or file URL, with spaces and quotes percent-encoded",
+    schema.SHA256_PATTERN: "must be the 64 hexadecimal digits that sha256sum prints",
+    schema.HOST_PATH_PATTERN: "must be an absolute path",
+    schema.PATH_PATTERN: "must be a path",
+    schema.USER_PATTERN: "must be a user name",
+}
+_TYPES = {
+    "int_type": "must be a whole number",
+    "bool_type": "must be true or false",
+    "string_type": "must be text, in quotes",
+    "list_type": "must be a list, in [brackets]",
+    "dict_type": "must be a table",
+    "model_type": "must be a table",
+    "missing": MISSING,
+}
+
+
+def explain(error: ErrorDetails) -> Problem:
+    path: KeyPath = tuple(part for part in error["loc"] if part != "[key]")
+    kind, value, context = error["type"], error["input"], error.get("ctx", {})
+    if kind == "extra_forbidden":
+        return _unknown_key(path)
+    if kind == "literal_error":
+        choices = re.findall(r"'([^']+)'", context["expected"])
+        close = nearest(str(value), choices, cutoff=0.3)
+        return Problem(path, f"must be {listed(choices, 'or')}", close and f'"{close}"')
+    if path == ("version",) and kind == "less_than_equal":
+        return Problem(path, f"this gpuyard reads version 1, not {value}; upgrade gpuyard")
+    if limit := {"greater_than_equal": "ge", "less_than_equal": "le"}.get(kind):
+        bound = "least" if limit == "ge" else "most"
+        return Problem(path, f"must be at {bound} {context[limit]}", str(context[limit]))
+    if kind == "string_pattern_mismatch":
+        return Problem(path, _PATTERNS[context["pattern"]], _nearest_text(context["pattern"], value))
+    return Problem(path, _TYPES.get(kind, error["msg"]), _retyped(kind, value))
+
+
+def _nearest_text(pattern: str, value: str) -> str | None:
+    if pattern == schema.NAME_PATTERN:
+        close = "-".join(re.findall(r"[A-Za-z0-9]+", value))[:63]
+    else:
+        found = re.search(r"[0-9][0-9.]*[0-9]", value) if pattern == schema.VERSION_PATTERN else None
+        close = found[0] if found else ""
+    return f'"{close}"' if re.fullmatch(pattern, close) else None
+
+
+def _retyped(kind: str, value: object) -> str | None:
+    text = str(value).strip().lower()
+    if kind == "int_type" and (number := re.fullmatch(r"r?([0-9]{1,9})(\.[0-9.]*)?", text)):
+        return number[1]
+    if kind == "bool_type":
+        return (
+            "true"
+            if text in ("true", "yes", "on", "1")
+            else "false"
+            if text in ("false", "no", "off", "0")
+            else None
+        )
+    if kind == "string_type" and re.fullmatch(r"[0-9.]{1,20}", text):
+        return f'"{text}"'
+    return f'["{value}"]' if kind == "list_type" and re.fullmatch(r"[a-z]{1,20}", str(value)) else None
+
+
+def _unknown_key(path: KeyPath) -> Problem:
+    key = str(path[-1])
+    table: type[BaseModel] = schema.Spec
+    for position, part in enumerate(path[:-1]):
+        if (path[0], position) != ("pools", 1):
+            table = _table_of(table.model_fields[str(part)].annotation) or table
+    if close := nearest(key, table.model_fields, cutoff=0.7):
+        return Problem(path, "unknown key", close)
+    if homes := [home for home, name in _all_keys(schema.Spec, "") if name == key]:
+        return Problem(path, f"unknown key here; it belongs in {listed(homes, 'or')}")
+    return Problem(
+        path, f"unknown key; the keys are {listed(table.model_fields)}", nearest(key, table.model_fields)
+    )
+
+
+def _table_of(annotation: Any) -> type[BaseModel] | None:
+    options = (annotation, *get_args(annotation))
+    return next((each for each in options if isinstance(each, type) and issubclass(each, BaseModel)), None)
+
+
+def _all_keys(table: type[BaseModel], name: str) -> Iterator[tuple[str, str]]:
+    for key, field in table.model_fields.items():
+        yield f"[{name}]" if name else "the top of the file", key
+        if inner := _table_of(field.annotation):
+            inner_name = "pools.NAME" if inner is schema.Pool else f"{name}.{key}".lstrip(".")
+            yield from _all_keys(inner, inner_name)
