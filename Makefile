@@ -2,15 +2,23 @@ PYTHON ?= python3
 BIN := .venv/bin
 # Outside the checkout, so that clones share one download; named by the script, so that a change fetches anew.
 export GPUYARD_LAB_TOOLS ?= $(HOME)/.cache/gpuyard-lab-$(firstword $(shell cksum tests/lab/fetch-tools.sh))
+export GPUYARD_HOST_ROOT ?= $(HOME)/.cache/gpuyard-host-$(firstword $(shell cksum tests/hosts/build-root.sh))
 
-.PHONY: demo test lint proto lock
+.PHONY: demo test test-vm bench lint proto lock
 
 demo: .venv/.runtime
 	$(BIN)/gpuyard demo
 
 test: lint
-	bash scripts/install-test-programs.sh "$(GPUYARD_LAB_TOOLS)"
+	bash scripts/install-test-programs.sh "$(GPUYARD_LAB_TOOLS)" "$(GPUYARD_HOST_ROOT)"
 	$(BIN)/pytest $(PYTEST_ARGS)
+
+test-vm: .venv/.dev
+	bash tests/vm/build.sh "$(GPUYARD_HOST_ROOT)-vm"
+	$(BIN)/pytest tests/vm $(PYTEST_ARGS)
+
+bench: .venv/.dev
+	$(BIN)/python -m tests.benchmarks.plan_scale
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -5,7 +5,8 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-from tests.support.requirements import require, require_program
+from tests.hosts.site import Site
+from tests.support.requirements import require, require_program, require_root
 from tests.support.yard import Yard
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -16,10 +17,13 @@ settings.load_profile("seeded")
 def _own_environment(monkeypatch, tmp_path):
     """No test may reach the developer's own server or cluster."""
     for name in os.environ:
-        if name.startswith("GPUYARD_") and name != "GPUYARD_LAB_TOOLS":
+        if name.startswith("GPUYARD_") and name not in ("GPUYARD_LAB_TOOLS", "GPUYARD_HOST_ROOT"):
             monkeypatch.delenv(name)
     monkeypatch.setenv("GPUYARD_HOME", str(tmp_path / "home"))
     monkeypatch.setenv("KUBECONFIG", str(tmp_path / "no-kubeconfig"))
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "config"))
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+    monkeypatch.delenv("SSH_AUTH_SOCK", raising=False)
 
 
 @pytest.fixture(scope="session")
@@ -62,3 +66,21 @@ def nvml(nvml_library, monkeypatch):
     monkeypatch.setenv("LD_LIBRARY_PATH", str(nvml_library), prepend=os.pathsep)
     monkeypatch.setenv("STAND_IN_DOMAIN", domain)
     return domain
+
+
+@pytest.fixture(scope="session")
+def host_root():
+    """The root folder that test hosts boot from."""
+    require_root()
+    require_program("systemd-nspawn")
+    root = os.environ.get("GPUYARD_HOST_ROOT", "")
+    require(Path(f"{root}.complete").exists(), "needs the small Debian that `make test` builds")
+    return Path(root)
+
+
+@pytest.fixture
+def site(tmp_path):
+    require_program("ssh-keygen")
+    made = Site(tmp_path)
+    yield made
+    made.close()

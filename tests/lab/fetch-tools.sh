@@ -18,6 +18,11 @@ trixie=(-o "Dir::Etc::sourcelist=$tools/apt/sources.list" -o "Dir::Etc::sourcepa
 cd "$tools/debs"
 $apt "${trixie[@]}" update
 $apt "${trixie[@]}" download containerd etcd-server
+# The newest containerd there is, for checking configs of later versions.
+sed -i 's/ trixie / sid /' "$tools/apt/sources.list"
+$apt "${trixie[@]}" update
+(mkdir newest && cd newest && $apt "${trixie[@]}" download containerd && dpkg-deb -x containerd_*.deb .)
+ln -s "$tools/debs/newest/usr/bin/containerd" "$tools/bin/containerd-2"
 $apt download runc busybox-static containernetworking-plugins
 for package in *.deb; do dpkg-deb -x "$package" "$tools/deb"; done
 

@@ -99,9 +99,7 @@ def _keep_drivers_off(draft: Draft) -> None:
     if ids:
         lines.append(f"options {VFIO} ids={','.join(dict.fromkeys(ids))}")
     # Unbinding a graphics driver from a running system can hang it.
-    held = [
-        f"{gpu.driver} holds {gpu.id}" for gpu in facts.gpus if gpu.driver not in (None, VFIO, "pci-stub")
-    ]
+    held = [f"{gpu.driver} holds {gpu.id}" for gpu in facts.gpus if gpu.driver in _MODULES[gpu.vendor]]
     reason = listed(held) if held else "they would take the cards at boot"
     step = Step("no-drivers", "Keep the vendors' drivers off the cards", reason, needs_reboot=bool(held))
     set_module_options(draft, "passthrough", lines, step, needed=bool(held) and not draft.plan.reboot_due)

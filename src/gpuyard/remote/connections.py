@@ -145,7 +145,7 @@ def connections(targets: Sequence[Target], login: Login) -> list[Connection]:
             raise HostError(f"{path} does not exist; check the SSH settings")
     remote = [(f"host{index}", _ssh_data(each, login)) for index, each in enumerate(targets) if each.address]
     inventory = Inventory((["@local", *remote], {}))
-    State(inventory, Config(CONNECT_TIMEOUT=_CONNECT_TIMEOUT_S))
+    State(inventory, Config(CONNECT_TIMEOUT=_CONNECT_TIMEOUT_S, PARALLEL=1))
     password = _SudoPassword()
     return [
         Connection(target, inventory.hosts[f"host{index}" if target.address else "@local"], password)
@@ -154,7 +154,7 @@ def connections(targets: Sequence[Target], login: Login) -> list[Connection]:
 
 
 def _ssh_data(target: Target, login: Login) -> dict[str, Any]:
-    return {
+    data = {
         "ssh_hostname": target.address,
         "ssh_user": target.user or login.user,
         "ssh_port": target.port or login.port,
@@ -163,6 +163,7 @@ def _ssh_data(target: Target, login: Login) -> dict[str, Any]:
         "ssh_config_file": login.config,
         "ssh_strict_host_key_checking": "yes",
     }
+    return {key: value for key, value in data.items() if value is not None}
 
 
 def in_parallel(work: Callable[[T], R], items: Iterable[T], at_once: int) -> list[R]:

@@ -1,0 +1,258 @@
+"""`plan`, `apply` and `undo` over SSH, on hosts whose only made-up parts are the GPU and the vendors' packages."""
+
+import gzip
+import hashlib
+import json
+import shlex
+import signal
+import threading
+import tomllib
+
+from tests.hosts.mirror import PASSWORD
+from tests.support.waiting import until
+from tests.support.yard import GPUYARD
+
+CONFIG = "/etc/containerd/config.toml"
+CONTAINERD = """# The site's own config.
+version = 2
+[plugins."io.containerd.grpc.v1.cri"]
+  sandbox_image = "localhost/pause:1"  # $(touch /pwned) `touch /pwned` it's
+[plugins."io.containerd.grpc.v1.cri".containerd]
+  snapshotter = "native"
+"""
+NO_RUNTIME = "[pools.gpu.runtime]\nmanage = false\n"
+
+
+def pinned(branch, more=""):
+    return f"[pools.gpu.driver]\nbranch = {branch}\n{NO_RUNTIME}{more}"
+
+
+def assert_no_password(text):
+    assert PASSWORD[:6] not in text
+
+
+def test_from_a_bare_card_to_a_verified_host_and_back(site, new_host, mirror):
+    host = new_host(
+        gpus=["2330"] * 2, switches=1, files={CONFIG[1:]: CONTAINERD, "etc/has-nouveau": ""}
+    ).wait()
+    site.spec('gpu = "H100"\ngpus_per_node = 2\n[pools.gpu.driver]\nbranch = 580', more=mirror.settings())
+    before, boot = host.checksums(), host.boot_id()
+
+    planned = site("plan", "--save", "saved")
+    assert planned.returncode == 0, planned.stderr + planned.stdout
+    for words in ("nouveau from loading [needs a reboot]", "installs: nvidia-open-580", "+enable_cdi = true"):
+        assert words in planned.stdout
+    assert site("plan", "--snapshots", "saved").stdout == planned.stdout
+    assert (host.checksums(), host.sh("ls /var/lib | grep -c gpuyard || :")) == (before, "0\n")
+    assert "first broken link is module: nouveau" in site("doctor", "saved/gpu01.tar.gz").stdout
+    unasked = site("apply")
+    assert (unasked.returncode, "--yes" in unasked.stderr, host.checksums()) == (1, True, before)
+
+    site.must("needs reboot", "apply")
+    assert_no_password(planned.stdout + site.last_output)
+    assert host.boot_id() == boot
+    site.must("changed", "apply", "--reboot")
+    assert host.boot_id() != boot
+    held = ["libnvidia-compute", "libnvidia-nscq", "nvidia-fabricmanager", "nvidia-open-580"]
+    assert host.sh("apt-mark showhold").split() == held
+    assert host.sh("dpkg-query -W -f '${Version}' nvidia-fabricmanager") == "580.95.05-1"
+    assert host.sh(f"cat {CONFIG}").startswith(CONTAINERD.split("\n[plugins")[0])
+    assert host.sh("ctr plugins ls | grep -c 'cri.*ok'; ls /pwned 2>&1 | grep -c 'No such'") == "1\n1\n"
+    assert host.sh("stat -c %a /etc/apt/auth.conf.d/*").split() == ["600", "600"]
+    assert (
+        host.sh(f"grep -rl '{PASSWORD[:6]}' /etc /var/lib/gpuyard /usr/local | grep -vc auth.conf || :")
+        == "0\n"
+    )
+    (record,) = tomllib.loads((site.folder / "known-good.toml").read_text())["verified"]
+    assert (record["gpu"], record["os"], record["driver"], record["module"]) == (
+        "H100",
+        "debian-12",
+        "580.95.05",
+        "open",
+    )
+
+    after, journal = host.checksums(), host.sh("ls /var/lib/gpuyard/journal")
+    site.must("unchanged", "apply", "--reboot")
+    assert (host.checksums(), host.sh("ls /var/lib/gpuyard/journal")) == (after, journal)
+    examined = json.loads(site("doctor", "--host", "gpu01", "--spec", "cluster.toml", "--json").stdout)
+    assert [link for link in examined["links"] if link["state"] not in ("ok", "unused", "unknown")] == []
+    assert site("snapshot", "saved/gpu01.tar.gz", "--host", "gpu01", "--spec", "cluster.toml").returncode == 0
+    saved = gzip.decompress((site.folder / "saved/gpu01.tar.gz").read_bytes()).decode(errors="replace")
+    assert_no_password(saved)
+    assert "gpu01" not in saved
+    assert "nothing to change" in site("plan", "--snapshots", "saved").stdout
+
+    host.sh("echo '# mine' >> /etc/apt/preferences.d/gpuyard-nvidia")
+    site.must("changed", "undo", "--reboot")
+    assert "can't be taken back: the driver stays installed" in site.last_output
+    assert "gpuyard-nvidia was changed by someone else" in site.last_output
+    host.sh("rm /etc/apt/preferences.d/gpuyard-nvidia")
+    assert [line for line in host.checksums().splitlines() if "ld.so.cache" not in line] == [
+        line for line in before.splitlines() if "ld.so.cache" not in line
+    ]
+    assert host.sh("apt-mark showhold; ls /var/lib/gpuyard/journal") == ""
+
+
+def test_a_changed_pin_goes_to_one_host_and_halts_there_if_verify_fails(site, new_host, mirror):
+    hosts = [new_host("gpu01"), new_host("gpu02")]
+    for host in hosts:
+        host.wait()
+
+    def loaded():
+        return [host.sh("cat /sys/module/nvidia/version").strip() for host in hosts]
+
+    site.spec(pinned(580), more=mirror.settings())
+    site.must("changed", "apply")
+    site.spec(pinned(595), more=mirror.settings())
+    assert [state for state, _ in site.outcomes("apply").values()] == ["needs reboot", "halted"]
+    assert hosts[0].sh("nvidia-smi -L").startswith("GPU 0"), "the libraries were replaced under the module"
+    for _ in range(2):
+        found = site.outcomes("apply", "--reboot")
+        assert (found["gpu01"][0], found["gpu02"][0]) == ("failed", "halted")
+        assert "result is wrong" in found["gpu01"][1]
+        assert loaded() == ["595.71.05", "580.95.05"]
+    site.spec(pinned(620), more=mirror.settings())
+    site.must("changed", "apply", "--reboot", "--at-once", "1")
+    assert loaded() == ["620.10.01"] * 2
+    assert site.last_output.index("gpu01: changed") < site.last_output.index("gpu02: Install")
+
+
+def test_an_apply_that_is_killed_goes_on_and_other_hosts_failures_stay_their_own(site, new_host, mirror):
+    host = new_host().wait()
+    site.spec(pinned(580), more=mirror.settings())
+    is_fetching, may_answer = threading.Event(), threading.Event()
+    mirror.server.before_answering = lambda path: (
+        "libnvidia-compute" in path and (is_fetching.set(), may_answer.wait())
+    )
+    process, _ = site.start("apply", "--yes")
+    assert is_fetching.wait(120)
+    process.send_signal(signal.SIGKILL)
+    process.wait()
+    host.reboot()
+    may_answer.set()
+    assert "did not finish" in site("doctor", "--host", "gpu01", "--spec", "cluster.toml").stdout
+
+    with (site.folder / "ssh_config").open("a") as config:
+        port = host.sh("sed -n 's/^Port //p' /etc/ssh/sshd_config").strip()
+        for name, known in (("unknown", "empty"), ("impostor", "other")):
+            config.write(f"Host {name}\n HostName 127.0.0.1\n Port {port}\n StrictHostKeyChecking no\n")
+            config.write(f" UserKnownHostsFile {site.folder}/{known}\n")
+        config.write("Host down\n HostName 127.0.0.1\n Port 1\n")
+    (site.folder / "empty").touch()
+    (site.folder / "other").write_text(f"[127.0.0.1]:{port} {(site.folder / 'key.pub').read_text()}")
+    site.spec(pinned(580), ["unknown", "impostor", "down", "gpu01"], mirror.settings())
+    found = site.outcomes("apply")
+    assert found.pop("gpu01") == ("changed", None)
+    assert "Add NVIDIA's repository" not in site.last_output
+    assert [detail.split(";")[0][:30] for _, detail in found.values()] == [
+        "its host key is not in known_h",
+        "its host key differs from the ",
+        "can't reach it: Could not conn",
+    ]
+    assert (site.folder / "empty").read_text() == ""
+
+
+def test_a_config_that_breaks_containerd_is_rolled_back(site, new_host, mirror):
+    # The edit gives nvidia this spec file too, and the unit spoils it then: containerd starts, its CRI does not.
+    runc = '[plugins."io.containerd.grpc.v1.cri".containerd.runtimes.runc]\nruntime_type = "io.containerd.runc.v2"\n'
+    files = {
+        CONFIG[1:]: f'{CONTAINERD}{runc}base_runtime_spec = "/run/base.json"\n',
+        "etc/systemd/system/containerd.service.d/spec.conf": "[Service]\nExecStartPre=/usr/local/bin/spec\n",
+        "usr/local/bin/spec": f"#!/bin/sh\nif grep -q nvidia {CONFIG}; then echo x; "
+        "else ctr oci spec; fi > /run/base.json\n",
+    }
+    host = new_host(files=files).wait()
+    before = host.sh(f"chmod 640 {CONFIG}; cat {CONFIG}; stat -c %a {CONFIG}")
+    site.spec("[pools.gpu.driver]\nbranch = 580", more=mirror.settings())
+    state, detail = site.outcomes("apply")["gpu01"]
+    assert (state, "CRI plugin fails" in detail, "rolled back" in detail) == ("failed", True, True), detail
+    assert host.sh(f"cat {CONFIG}; stat -c %a {CONFIG}") == before
+    assert host.sh("ctr plugins ls | grep -c 'cri.*ok'") == "1\n"
+
+
+def test_mig_changes_only_the_gpus_that_must_and_comes_back_after_a_reboot(site, new_host, mirror):
+    host = new_host(gpus=["2330"] * 2).wait()
+
+    def devices():
+        return [" ".join(line.split()[:2]) for line in host.sh("nvidia-smi -L").splitlines()]
+
+    site.spec(
+        pinned(580, '[pools.gpu.mig]\ngpus = [0]\nprofiles = ["4g.40gb", "1c.3g.40gb", "2c.3g.40gb"]'),
+        more=mirror.settings(),
+    )
+    site.must("changed", "apply")
+    first = ["GPU 0:", "MIG 4g.40gb", "MIG 2c.3g.40gb", "MIG 1c.3g.40gb", "GPU 1:"]
+    assert devices() == first
+
+    (site.folder / "mig.yaml").write_text(
+        "version: v1\nmig-configs:\n  mixed:\n"
+        "  - {devices: [0], mig-enabled: true, mig-devices: {4g.40gb: 1, 1c.3g.40gb: 1, 2c.3g.40gb: 1}}\n"
+        "  - {devices: [1], mig-enabled: true, mig-devices: {7g.80gb: 1}}\n"
+    )
+    site.spec(pinned(580, '[pools.gpu.mig]\nconfig = "mig.yaml"\nname = "mixed"'), more=mirror.settings())
+    host.sh(
+        "cp /bin/sleep /bin/trainer; systemd-run -q -u work -p Type=exec -p "
+        "StandardInput=file:/dev/nvidia1 trainer 1d"
+    )
+    assert "0000:18:00.0 is in use by trainer (pid" in site("plan").stdout
+    state, detail = site.outcomes("apply")["gpu01"]
+    assert (state, "in use by trainer" in detail) == ("failed", True)
+    host.sh("systemctl stop work; : > /var/log/nvidia-smi.calls; touch /etc/reset-is-blocked")
+    site.must("needs reboot", "apply")
+    assert "0000:17:00.0" not in host.sh("cat /var/log/nvidia-smi.calls")
+    site.must("changed", "apply", "--reboot")
+    host.sh("rm /etc/reset-is-blocked /var/lib/mig-at-next-boot.json")
+    host.reboot()
+    assert devices() == [*first, "MIG 7g.80gb"]
+    site.must("unchanged", "apply")
+    site.must("changed", "undo")
+    assert devices() == first
+
+
+def test_a_custom_driver_is_run_only_if_its_checksum_is_right(site, new_host, mirror):
+    host = new_host().wait()
+    package = mirror.folder / "cuda/debian12/x86_64/libnvidia-compute_580.95.05-1_all.deb"
+    url = f"{mirror.url}/{package.relative_to(mirror.folder)}?x=$(touch${{IFS}}/pwned);`id`&token=t0ken"
+
+    def apply(sha256):
+        site.spec(f'[pools.gpu.driver]\nurl = "{url}"\nsha256 = "{sha256}"\n{NO_RUNTIME}')
+        return site.outcomes("apply")["gpu01"]
+
+    state, detail = apply("0" * 64)
+    assert (state, "it was not run" in detail) == ("failed", True)
+    assert host.attempt("dpkg -s libnvidia-compute").returncode == 1
+    sha256 = hashlib.sha256(package.read_bytes()).hexdigest()
+    assert apply(sha256) == ("changed", None)
+    seen = site.last_output + host.sh("cat /var/lib/gpuyard/journal/*/step.json /var/lib/gpuyard/*.log")
+    assert_no_password(seen)
+    assert ("t0ken" in seen, host.attempt("ls /pwned").returncode) == (False, 2)
+    assert apply(sha256) == ("unchanged", None)
+
+
+def test_on_the_host_itself_running_jobs_are_waited_for_and_new_ones_held(site, new_host, mirror):
+    host = new_host().wait()
+
+    def write_spec(pool):
+        text = f'name = "here"\n{mirror.settings()}[pools.gpu]\nhosts = "localhost"\n{pool}'
+        host.sh(f"printf %s {shlex.quote(text)} > /cluster.toml")
+
+    def jobs():
+        listing = json.loads(host.sh(f"{GPUYARD} jobs --all --json"))["jobs"]
+        return [(job["state"], job["reason"] and job["reason"][:15]) for job in listing]
+
+    write_spec(pinned(580))
+    apply = f"{GPUYARD} apply /cluster.toml --yes"
+    assert "1 changed" in host.sh(apply)
+    detached = "systemd-run -q -E HOME=/root"
+    host.sh(f"{detached} -u server {GPUYARD} serve")
+    until(lambda: "serving" in host.sh("journalctl -u server"))
+    host.sh(f"{detached} {GPUYARD} run --gpus 0 -- sh -c 'until [ -e /go ]; do sleep 0.1; done'")
+    until(lambda: jobs() == [("running", None)])
+    write_spec(pinned(580, '[pools.gpu.mig]\nprofiles = "7g.80gb"'))
+    assert "gave up waiting for 1 running batch job" in host.attempt(f"{apply} --wait 0").stdout
+    host.sh(f"{detached} -u apply {apply}")
+    until(lambda: "waiting for 1 running batch job" in host.sh("journalctl -u apply"))
+    host.sh(f"{detached} {GPUYARD} run --gpus 0 -- sh -c 'nvidia-smi -L | grep -q MIG'")
+    until(lambda: jobs()[1:] == [("pending", "`gpuyard apply`")])
+    assert "MIG" not in host.sh("nvidia-smi -L; touch /go")
+    until(lambda: jobs() == [("succeeded", None)] * 2)
