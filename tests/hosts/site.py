@@ -53,7 +53,8 @@ class Site:
         return {
             "etc/ssh/site_key": (self.folder / "host-key").read_text(),
             "etc/ssh/authorized": (self.folder / "key.pub").read_text(),
-            "etc/ssh/sshd_config": f"Port {port}\nHostKey /etc/ssh/site_key\nAuthorizedKeysFile /etc/ssh/authorized\n",
+            "etc/ssh/sshd_config": f"Port {port}\nHostKey /etc/ssh/site_key\nAuthorizedKeysFile "
+            "/etc/ssh/authorized\n",
         }
 
     def spec(self, pool, hosts=None, more=""):
@@ -136,7 +137,7 @@ class Container(SshHost):
         super().__init__(site, name)
         self.prefix = list(prefix)
         self.folder = site.folder / name
-        machine = FakeMachine(self.folder)
+        machine = self.machine = FakeMachine(self.folder)
         for number, device in enumerate([*gpus, *["22a3"] * switches]):
             machine.pci(
                 f"0000:{number + 0x17:02x}:00.0", f"10de:{device}", "0680" if device == "22a3" else "0302"

@@ -1,4 +1,4 @@
-"""`plan`, `apply` and `undo` over SSH, on hosts whose only made-up parts are the GPU and the vendors' packages."""
+"""`plan`, `apply` and `undo` over SSH, on hosts where only the GPU and its packages are made up."""
 
 import gzip
 import hashlib
@@ -106,11 +106,16 @@ def test_a_changed_pin_goes_to_one_host_and_halts_there_if_verify_fails(site, ne
     site.spec(pinned(595), more=mirror.settings())
     assert [state for state, _ in site.outcomes("apply").values()] == ["needs reboot", "halted"]
     assert hosts[0].sh("nvidia-smi -L").startswith("GPU 0"), "the libraries were replaced under the module"
-    for _ in range(2):
+    for _ in ("first", "again"):
         found = site.outcomes("apply", "--reboot")
         assert (found["gpu01"][0], found["gpu02"][0]) == ("failed", "halted")
         assert "result is wrong" in found["gpu01"][1]
         assert loaded() == ["595.71.05", "580.95.05"]
+    site.spec(pinned(610), more=mirror.settings())
+    assert site.outcomes("apply", "--reboot")["gpu01"][0] == "failed"
+    assert hosts[0].sh("apt-mark showhold; grep -c 595 /etc/apt/preferences.d/gpuyard-nvidia").split()[
+        ::2
+    ] == ["libnvidia-compute", "1"]
     site.spec(pinned(620), more=mirror.settings())
     site.must("changed", "apply", "--reboot", "--at-once", "1")
     assert loaded() == ["620.10.01"] * 2
@@ -256,3 +261,36 @@ def test_on_the_host_itself_running_jobs_are_waited_for_and_new_ones_held(site, 
     until(lambda: jobs()[1:] == [("pending", "`gpuyard apply`")])
     assert "MIG" not in host.sh("nvidia-smi -L; touch /go")
     until(lambda: jobs() == [("succeeded", None)] * 2)
+
+
+def test_amd_partitions_cdi_and_the_agents_service(site, new_host):
+    agent = '#!/bin/sh\nprintf "%s\\n" "$@" > /run/arguments\nexec sleep infinity\n'
+    host = new_host(gpus=[], files={"opt/my tools/gpuyard": agent}).wait()
+    host.machine.amd("0000:26:00.0", "74a1", 192, partitions=2)
+    host.sh("mkdir /dev/dri; cd /dev/dri; touch ../kfd card1 renderD128 card2 renderD129")
+    kubeconfig = '/etc/it\'s "100%" $HOME;`id`'
+    settings = f'agent = {{ command = "/opt/my tools/gpuyard", kubeconfig = {json.dumps(kubeconfig)} }}'
+    site.spec(f'partitions.compute = "CPX"\n{settings}')
+    assert "put the agent's kubeconfig there" in site.outcomes("apply")["gpu01"][1]
+    host.sh(f"touch {shlex.quote(kubeconfig)}")
+    site.must("changed", "apply")
+    until(
+        lambda: (
+            host.attempt("cat /run/arguments").stdout.splitlines()
+            == ["agent", "--node", "gpu01", "--kubeconfig", kubeconfig]
+        )
+    )
+    mode = "cat /sys/bus/pci/devices/0000:26:00.0/current_compute_partition"
+    assert host.sh(mode) == "CPX\n"
+    spec = json.loads(host.sh("cat /run/cdi/gpuyard-amd.json"))
+    nodes = {
+        each["name"]: [node["path"][9:] for node in each["containerEdits"]["deviceNodes"]]
+        for each in spec["devices"]
+    }
+    assert nodes == {"0": ["card1", "renderD128"], "all": ["card1", "renderD128", "card2", "renderD129"]}
+    assert (spec["kind"], spec["containerEdits"]) == ("amd.com/gpu", {"deviceNodes": [{"path": "/dev/kfd"}]})
+    site.must("changed", "undo")
+    assert host.sh(f"{mode}; ls /run/cdi; systemctl is-active gpuyard-agent || :").split() == [
+        "DPX",
+        "inactive",
+    ]

@@ -37,7 +37,7 @@ def find_kind(query: str) -> Kind:
     if kind := _among_all_cards(query):
         return kind
     raise NotFoundError(
-        f"'{query}' is not a known GPU; {_suggestion(query)}PCI ids such as 10de:20b0 work too"
+        f"'{query}' is neither a known GPU nor PCI ids such as 10de:20b0", _nearest_model(query)
     )
 
 
@@ -70,8 +70,14 @@ def _kind(vendor: Vendor, model: str, device_ids: list[str], identity: Identity)
     return Kind(vendor, model, tuple(dict.fromkeys(device_ids)), architecture, capability)
 
 
-def _suggestion(query: str) -> str:
+def _nearest_model(query: str) -> str | None:
     names = [row.model for row in products()]
     names += [f"{row.model}-{row.memory_mib // 1024}GB" for row in products() if row.memory_mib]
-    close = nearest(query, names)
-    return f"did you mean {close}? " if close else ""
+    return nearest(query, names)
+
+
+def most_memory_mib(kind: Kind) -> int | None:
+    sizes = [
+        row.memory_mib for row in products() if row.vendor == kind.vendor and row.device_id in kind.device_ids
+    ]
+    return None if None in sizes else max(filter(None, sizes), default=None)

@@ -121,7 +121,7 @@ def _refuse_pretend_hardware() -> None:
     if pretend := pretend_source():
         say_if_pretend(pretend)
         raise RefusedError(
-            f"nothing is changed on simulated hardware; unset {SNAPSHOT_VARIABLE}, or use `gpuyard plan`"
+            f"only real hosts can be changed; unset {SNAPSHOT_VARIABLE}, or use `gpuyard plan`"
         )
     fleet.patch_for_hosts()
 

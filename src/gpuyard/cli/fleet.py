@@ -75,9 +75,7 @@ def chosen_hosts(
     known_hosts = {name for target, _ in members for name in (target.name, target.address) if name}
     for kind, asked, known in (("pool", pools or (), spec.pools.keys()), ("host", names, known_hosts)):
         for name in (each for each in asked if each not in known):
-            raise RefusedError(
-                f"the spec has no {kind} {name}; the nearest is {nearest(name, known, cutoff=0)}"
-            )
+            raise RefusedError(f"the spec has no {kind} {name}", nearest(name, known, cutoff=0))
     if empty := [
         each.name for each in contexts if not each.pool.hosts and each.name in (pools or spec.pools)
     ]:

@@ -6,7 +6,7 @@ import typer
 
 from gpuyard.cli import fleet
 from gpuyard.cli.console import AsJson, print_json, print_table
-from gpuyard.model.errors import NotFoundError
+from gpuyard.model.errors import NotFoundError, SparseCaptureError
 from gpuyard.model.settings import pretend_source
 from gpuyard.model.text import nearest
 
@@ -33,8 +33,12 @@ def types(
     from gpuyard.hosts.facts import Facts
     from gpuyard.hosts.vgpu.cards import read_cards
     from gpuyard.hosts.vgpu.state import remember_types, remembered_types
+    from gpuyard.remote.survey import load_files
 
-    survey, _ = fleet.one_host(host, fleet.load_spec(spec_file) if spec_file else None, source)
+    try:
+        survey, _ = fleet.one_host(host, fleet.load_spec(spec_file) if spec_file else None, source)
+    except SparseCaptureError:
+        survey = load_files(source or pretend_source() or "")
     cards = read_cards(Facts(survey), remembered_types())
     if not any(card.types for card in cards):
         raise NotFoundError("no GPU there offers vGPU types; `gpuyard doctor --use vgpu` says why")
@@ -48,7 +52,7 @@ def types(
     ]
     if not found:
         close = nearest(name or "", (each for card in cards for each in card.types), cutoff=0)
-        raise NotFoundError(f"no GPU there offers the type {name}; the nearest is {close}")
+        raise NotFoundError(f"no GPU there offers the type {name}", close)
     rows = [
         {
             "name": each.name,

@@ -18,7 +18,7 @@ from gpuyard.hardware.pci import PciFunction, PciListing, address_numbers, parse
 from gpuyard.hardware.snapshot import LSPCI, MACHINE_TYPE, NVIDIA_XML, PCI_DEVICES, VERSION_FILE, Snapshot
 from gpuyard.hardware.sysfs import read_functions
 from gpuyard.hardware.tree import FileTree
-from gpuyard.model.errors import CaptureError
+from gpuyard.model.errors import CaptureError, SparseCaptureError
 from gpuyard.model.text import counted
 
 MAX_GPUS = 256
@@ -55,7 +55,7 @@ def interpret(snapshot: Snapshot) -> Inventory:
     gpus = tuple(_describe(card, views.get(card.address), listing) for card in cards)
     notes += _notes(gpus, cards, listing)
     if not gpus and not _shows_a_machine(snapshot, listing):
-        raise CaptureError(
+        raise SparseCaptureError(
             "it has too little in it to tell which GPUs there are; run `gpuyard snapshot` on the machine"
         )
     placed = [replace(card, numa_node=gpu.numa_node) for card, gpu in zip(cards, gpus, strict=True)]

@@ -52,7 +52,7 @@ def scan(source: str | None) -> Scan:
         snapshot = collect(tree)
         inventory = interpret(snapshot)
     except CaptureError as error:
-        raise CaptureError(f"{source}: {error}") from error
+        raise type(error)(f"{source}: {error}") from error
     except OSError as error:
         raise CaptureError(f"{source}: {error.strerror}; check the path and its permissions") from error
     mark_version(snapshot)

@@ -81,6 +81,7 @@ class HostRun:
         self._is_disrupted = False
 
     def run(self) -> Outcome:
+        outcome = Outcome("failed", "it was interrupted")
         try:
             outcome = self._converge()
         except _HaltedError as error:
@@ -93,7 +94,8 @@ class HostRun:
             if self._is_out_of_service or self.facts.exists(paths.MAINTENANCE):
                 self._maintenance.let_jobs_start()
             self._connection.close()
-        return self._return_to_service(outcome)
+            outcome = self._return_to_service(outcome)
+        return outcome
 
     def _return_to_service(self, outcome: Outcome) -> Outcome:
         """A node that was left half changed keeps its cordon, and a later run that ends well lifts it."""

@@ -204,11 +204,11 @@ class Facts:
         """The driver that a reboot would load."""
         if built := self.kernels.get(self.kernel or ""):
             return built
-        if not self.loaded_nvidia or self.is_chroot:
+        if not self.loaded_nvidia or self.is_chroot or self.nvidia_library not in (None, self.loaded_nvidia):
             return None
         banner = self.text(f"{NVIDIA_PROC}/version")
         flavour: Module | None = None if not banner else "open" if "Open Kernel" in banner else "proprietary"
-        return NvidiaModule(self.nvidia_library or self.loaded_nvidia, flavour)
+        return NvidiaModule(self.loaded_nvidia, flavour)
 
     def holders(self, nodes: Iterable[str]) -> list[Holder]:
         wanted = set(nodes)

@@ -36,7 +36,9 @@ def plan_nvidia(draft: Draft, system: System, context: PoolContext) -> None:
     elif kept and not facts.was_cut_off(DRIVER):
         choice = kept
     else:
-        choice, source = _packaged_driver(draft, system, context, misfit)
+        choice, source = _packaged_driver(
+            draft, system, context, misfit or "an earlier apply did not finish it"
+        )
     for warning in choice.warnings if choice else ():
         draft.note(warning)
     version = (
@@ -136,7 +138,7 @@ def _packaged_driver(
     origin = "NVIDIA" if source == "vendor" else system.id.title()
     title = f"Install NVIDIA {series} ({choice.module}{', signed' * is_signed}) from {origin}'s packages"
     step = _driver_step(facts, title, f"{reason}; {choice.reasons[0]}", (*calls, ("expect_driver", series)))
-    draft.add(replace(step, files=tuple(files)), needed=bool(reason))
+    draft.add(replace(step, files=tuple(files)), needed=True)
     if is_signed:
         draft.note("a signed module is for one kernel: run apply again after each kernel update")
     return choice, source
@@ -191,6 +193,8 @@ def _driver_step(facts: Facts, title: str, reason: str, calls: tuple[Call, ...])
         reason,
         calls=(*python, release, *calls),
         undo=Reversal(stays=stays),
+        # Otherwise the next automatic update would install the new driver under the running one.
+        on_failure=(("hold_packages", _pattern(old.version)),) if old else (),
         needs_reboot=is_running,
         disrupts=is_running,
         is_surveyed_after=True,

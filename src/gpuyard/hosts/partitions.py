@@ -14,8 +14,8 @@ from gpuyard.model.text import listed
 from gpuyard.solvers.mig import Instance, card_for, describe_mix, parse_mix, place
 from gpuyard.solvers.mig_parted import entry_for
 
-# NVIDIA's monitors and gpuyard's agent, which the script stops for the time of the change.
-_PAUSED = re.compile(r"nvidia-persiste|nv-hostengine|dcgm|nvsm|gpuyard|nvidia-smi")
+# NVIDIA's services and gpuyard's agent, which the script stops for the change or can work beside.
+_PAUSED = re.compile(r"nvidia-persiste|nv-hostengine|dcgm|nvsm|gpuyard|nvidia-smi|nv-fabricmanag|nvidia-imex")
 
 
 def mig_devices(facts: Facts, gpu: Gpu) -> list[str] | None:

@@ -5,7 +5,14 @@ import re
 
 from gpuyard.catalog.systems import System
 from gpuyard.hosts import repositories
-from gpuyard.hosts.containerd import FIRST_READER, Containerd, Settings, find_containerd, parse_config
+from gpuyard.hosts.containerd import (
+    FIRST_READER,
+    Containerd,
+    Settings,
+    find_containerd,
+    parse_config,
+    table_at,
+)
 from gpuyard.hosts.containerd_edit import NVIDIA_RUNTIME, edited, missing_settings, rendered
 from gpuyard.hosts.context import PoolContext
 from gpuyard.hosts.facts import Facts
@@ -62,8 +69,17 @@ def _plan_containerd(draft: Draft, containerd: Containerd, for_nvidia: bool, nvi
         _plan_rancher(draft, containerd, missing)
         return
     file = containerd.deciding_file
+    adds_runtime = "runtimes" in missing.get("containerd", {})
+    present = table_at(containerd.cri, "containerd")
+    # containerd 2 takes an old file's snapshotter only once the file names a runtime.
+    is_dormant = present.get("snapshotter", "overlayfs") != "overlayfs" and "runtimes" not in present
+    if adds_runtime and is_dormant and containerd.release >= (2,) and file.version < 3:
+        raise RefusedError(
+            f"adding a runtime to {file.path} would make containerd change its snapshotter; "
+            "convert the file with `containerd config migrate` first"
+        )
     program, unit = containerd.daemon.get("program", "containerd"), containerd.daemon.get("unit")
-    calls: list[Call] = [("check_containerd", program, containerd.path)]
+    calls: list[Call] = [("check_containerd", program, containerd.path, NVIDIA_RUNTIME * adds_runtime)]
     restart: list[Call] = []
     if unit and "containerd" in unit:
         calls.append(("restart_containerd", program, unit, containerd.socket))

@@ -32,7 +32,12 @@ def _service(draft: Draft, step: Step, unit: str, text: str | None, *starts: tup
     """With no `text`, the service is removed."""
     change = draft.file(f"{_UNITS}/{unit}", text)
     enable, disable = (("enable_unit", unit), *starts), (("disable_unit", unit), ("reload_units",))
-    undo = Reversal(after=enable) if change.old else Reversal(before=disable[:1], after=disable[1:])
+    restart = (("restart_unit", unit),) * (bool(starts) and not draft.facts.is_chroot)
+    undo = (
+        Reversal(after=(enable[0], *restart))
+        if change.old
+        else Reversal(before=disable[:1], after=disable[1:])
+    )
     step = replace(step, files=(*step.files, change), calls=enable if text else disable, undo=undo)
     draft.add(step, needed=bool(text) and draft.facts.is_surveyed and not draft.facts.is_enabled(unit))
 
@@ -75,5 +80,5 @@ WantedBy=multi-user.target
         if agent
         else ("Remove the agent's service", "the spec has none")
     )
-    starts = [("restart_unit", paths.AGENT_UNIT)] * (not draft.facts.is_chroot)
+    starts = [("start_agent", paths.AGENT_UNIT, agent.command, agent.kubeconfig)] if agent else []
     _service(draft, Step("agent", title, reason), paths.AGENT_UNIT, text, *starts)

@@ -38,6 +38,8 @@ def step_script(step: Step, record: Record) -> str:
         # If the entry was never begun, the last one is another step's.
         rollback = [("is_begun", step.key), ("restore_files",), *step.undo.after, ("drop_entry",)]
         rollback.append(("tell", "The change was rolled back."))
+    elif step.on_failure:
+        rollback = [("is_begun", step.key), ("restore_files",), *step.on_failure]
     return _locked(calls, rollback)
 
 

@@ -49,6 +49,8 @@ class Step:
     """What the live steps after it must do can be seen only once it has run."""
     rolls_back: bool = False
     """If it fails, it is undone at once."""
+    on_failure: tuple[Call, ...] = ()
+    """If it fails, its files are restored and these run, but it still counts as unfinished."""
     is_later: bool = False
     """It is planned again, when its turn has come."""
     entry: str | None = None

@@ -4,9 +4,18 @@
 class GpuyardError(Exception):
     """Something was refused or failed. The message is one line, and names the remedy."""
 
+    def __init__(self, message: str = "", nearest: str | None = None) -> None:
+        """`nearest` is the valid value that was most likely meant."""
+        super().__init__(f"{message}; did you mean {nearest}?" if nearest else message)
+        self.message, self.nearest = message, nearest
+
 
 class CaptureError(GpuyardError):
     """A saved capture can't be read."""
+
+
+class SparseCaptureError(CaptureError):
+    """A capture is whole, and does not tell which GPUs there are."""
 
 
 class RefusedError(GpuyardError):

@@ -168,4 +168,9 @@ def _ssh_data(target: Target, login: Login) -> dict[str, Any]:
 
 def in_parallel(work: Callable[[T], R], items: Iterable[T], at_once: int) -> list[R]:
     """The results in the order of the items."""
-    return list(Pool(at_once).map(work, list(items)))
+    pool = Pool(at_once)
+    try:
+        return list(pool.map(work, list(items)))
+    finally:
+        # After Ctrl-C, this lets each of them clean up.
+        pool.kill()

@@ -10,12 +10,13 @@ from gpuyard.hardware import nvidia_xml, snapshot
 from gpuyard.hardware.archive import write_archive
 from gpuyard.hardware.tree import FileTree, MountedTree
 from gpuyard.model.errors import CaptureError
+from gpuyard.model.paths import AGENT_UNIT
 from gpuyard.model.text import redacted
 from gpuyard.remote import manifest
 
 _SECRET = re.compile(
     r"""(?i)(\b(?:password|username|login|auth|identitytoken|token|secret|authorization)["']?[ \t]*=[ \t]*)"""
-    r"""(\[[^]]*]|"(?:\\.|[^"\\])*"|'[^']*'|\S+)"""
+    r"""(\[[^]]*]|"(?:\\.|[^"\\])*"|'[^']*'|\S.*)"""
 )
 _KERNEL_ARGUMENT = re.compile(
     r"(?<![^\s\"])(?:\w*iommu|vfio|pci=|nouveau|nvidia|modprobe\.|module\.|lockdown)[^\s\"]*"
@@ -53,6 +54,7 @@ _SCRUBBERS: dict[str, Callable[[str], str]] = {
     "facts/kernel-log": _kernel_log,
     "dmesg*": _kernel_log,
     "facts/nvidia-smi": _report,
+    f"etc/systemd/system/{AGENT_UNIT}": lambda text: re.sub(r'--node "[^"]*"', "--node %l", text),
     "facts/daemons/*": lambda text: re.sub(r"(?m)^node=.*\n", "", text),
     # Of a package source, only the suites and components are read, and its address can name a site.
     "etc/apt/sources.list*": lambda text: (

@@ -16,8 +16,8 @@ from gpuyard.hardware import nvidia_topo, nvidia_xml, snapshot
 from gpuyard.hardware.interpret import interpret
 from gpuyard.hardware.inventory import Inventory
 from gpuyard.hardware.nvml_process import failure_report
-from gpuyard.hardware.source import scan
-from gpuyard.hardware.tree import FileTree, MemoryTree
+from gpuyard.hardware.source import open_source, scan
+from gpuyard.hardware.tree import FileTree, MemoryTree, MountedTree
 from gpuyard.model.errors import CaptureError, HostError
 from gpuyard.remote import manifest
 
@@ -39,6 +39,13 @@ class Survey:
 def load_survey(source: str) -> Survey:
     found = scan(source)
     return Survey(found.whole, found.inventory, is_live=False)
+
+
+def load_files(source: str) -> Survey:
+    """A capture with too little in it to tell the GPUs, such as the vGPU types alone."""
+    tree = open_source(source)
+    nothing = Inventory((), {}, (), (), (), None, None)
+    return Survey(MountedTree(tree, *snapshot.locate(tree)), nothing, is_live=False)
 
 
 def survey_host(shell: Shell, runtime_config: str | None = None, is_chroot: bool = False) -> Survey:

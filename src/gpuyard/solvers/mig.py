@@ -114,9 +114,9 @@ def _gpu_instances(card: MigCard, names: Sequence[str]) -> _Wanted:
     wanted: _Wanted = []
     for share, name in sorted(map(_split, names), key=lambda pair: -(pair[0] or 0)):
         if not (profile := by_name.get(name)):
-            close = nearest(name, by_name)
-            guess = f"did you mean {close}? " if close else ""
-            raise RefusedError(f"{card.name} has no profile {name}; {guess}it has {listed(by_name)}")
+            raise RefusedError(
+                f"{card.name} has no profile {name}, only {listed(by_name)}", nearest(name, by_name)
+            )
         if share in (None, profile.compute):
             wanted.append((profile, ()))
             continue

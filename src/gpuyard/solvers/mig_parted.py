@@ -16,10 +16,13 @@ from gpuyard.model.text import nearest
 def _device_ids(value: object) -> object:
     """`0x233010DE` is the device, then the vendor. Unquoted, YAML has read it as a number already."""
     items = value if isinstance(value, list) else [value] if value else []
-    numbers = [int(item, 16) if isinstance(item, str) else item for item in items]
-    return [
-        f"{number & 0xFFFF:04x}:{number >> 16:04x}" if isinstance(number, int) else None for number in numbers
-    ]
+    return [_ids(int(item, 16) if isinstance(item, str) else item) for item in items]
+
+
+def _ids(number: object) -> str:
+    if not isinstance(number, int) or not 0xFFFF < number <= 0xFFFFFFFF:
+        raise ValueError("must be a device and vendor id, such as 0x233010DE")
+    return f"{number & 0xFFFF:04x}:{number >> 16:04x}"
 
 
 class Entry(BaseModel):
@@ -77,9 +80,7 @@ def load_configs(path: Path) -> dict[str, list[Entry]]:
 
 def config_named(configs: dict[str, list[Entry]], name: str) -> list[Entry]:
     if name not in configs:
-        raise NotFoundError(
-            f"the file has no config {name}; the nearest is {nearest(name, configs, cutoff=0)}"
-        )
+        raise NotFoundError(f"the file has no config {name}", nearest(name, configs, cutoff=0))
     return configs[name]
 
 

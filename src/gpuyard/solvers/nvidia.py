@@ -117,9 +117,7 @@ def _branches() -> list[Branch]:
 def _branch(number: int) -> Branch:
     if number % 5 or not _OLDEST_BRANCH <= number < _NO_LIMIT:
         close = min(_branches(), key=lambda branch: abs(branch.number - number))
-        raise ConflictError(
-            f"{number} is not a driver branch that gpuyard knows; the nearest is {close.number}"
-        )
+        raise ConflictError(f"{number} is not a driver branch that gpuyard knows", str(close.number))
     return next((branch for branch in _branches() if branch.number == number), Branch(number))
 
 
@@ -204,7 +202,7 @@ def _releases_within(pin: str, known: list[str]) -> list[str]:
     if series[:1] == newest[:1] and series > newest:
         return [text]
     close = [release for release in known if parse_version(release) <= series] or known[:1]
-    raise ConflictError(f"{pin} is not a CUDA release that gpuyard knows; the nearest is {close[-1]}")
+    raise ConflictError(f"{pin} is not a CUDA release that gpuyard knows", close[-1])
 
 
 def _cudnn_rows(needs: list[_Needs], cuda: str) -> list[dict[str, Any]]:

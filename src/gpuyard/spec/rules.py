@@ -1,6 +1,6 @@
 """What a spec must satisfy beyond its shape."""
 
-import posixpath
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from datetime import date
@@ -8,7 +8,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from gpuyard.catalog import vgpu
-from gpuyard.catalog.kinds import Kind, find_kind
+from gpuyard.catalog.kinds import Kind, find_kind, most_memory_mib
 from gpuyard.model.errors import GpuyardError, NotFoundError
 from gpuyard.model.targets import MAX_HOSTS, parse_targets
 from gpuyard.model.text import listed, nearest
@@ -22,11 +22,13 @@ from gpuyard.spec.schema import Mig, Pool, Spec
 
 INSTALLER_SUFFIXES = (".run", ".deb", ".rpm")
 
+# Where a pool names no GPU, pins are checked against the generation that every release serves.
+_ANY_NVIDIA = Kind("nvidia", "any GPU", (), None, "7.5")
 _TABLES_BY_USE = {"containers": ("driver", "runtime", "agent", "mig", "partitions"), "vgpu": ("vgpu",)}
 
 
 def installer_name(url: str) -> str:
-    return posixpath.basename(url.partition("?")[0].partition("#")[0])
+    return re.sub(r"^[a-z]+://[^/]*|[?#].*", "", url).rpartition("/")[2]
 
 
 def broken_rules(spec: Spec) -> Iterator[Problem]:
@@ -39,6 +41,10 @@ def broken_rules(spec: Spec) -> Iterator[Problem]:
         yield Problem(("tkgi",), 'is for platform = "tkgi"; set that, or remove the table')
     for key, url in spec.mirrors:
         yield from _url_rules(("mirrors", key), url)
+        if re.search(r"%([01][0-9a-f]|20)[^/]*@", url, re.IGNORECASE):
+            yield Problem(
+                ("mirrors", key), "apt and dnf can't use a password with a space or a control character"
+            )
         if "?" in url:
             yield Problem(
                 ("mirrors", key), "can't have a query; put credentials before the host, as user:password@"
@@ -53,7 +59,7 @@ def _refusal(path: KeyPath, attempt: Callable[..., object], *arguments: object) 
     try:
         attempt(*arguments)
     except GpuyardError as error:
-        return [Problem(path, str(error))]
+        return [Problem(path, error.message, error.nearest)]
     return []
 
 
@@ -148,8 +154,8 @@ def _driver_rules(pool: Pool, kinds: list[Kind]) -> Iterator[Problem]:
         for key in sorted(given & set(keys.split())) if len(kinds) == len(pool.gpu) > 0 and not has else ():
             where = key if key in driver.model_fields_set else "install"
             yield Problem(("driver", where), f"{key} is for {vendor}'s GPUs, and the pool has none")
-    if nvidia:
-        yield from _nvidia_rules(pool, nvidia)
+    if nvidia or (not pool.gpu and driver.pins != Pins()):
+        yield from _nvidia_rules(pool, nvidia or [_ANY_NVIDIA])
     if amd and (driver.rocm or "rocm" in driver.install):
         yield from _refusal(("driver", "rocm"), choose_amd, amd, driver.rocm)
 
@@ -236,6 +242,7 @@ def _vgpu_rules(pool: Pool, kinds: list[Kind]) -> Iterator[Problem]:
     refused = [problem for kind in kinds for problem in _refusal(("use",), vgpu.type_prefixes, kind)]
     yield from refused
     prefixes = [] if refused else [prefix for kind in kinds for prefix in vgpu.type_prefixes(kind)]
+    sizes = [most_memory_mib(kind) for kind in kinds]
     names = [vgpu.short_type_name(name) for name in settings.types]
     for name in settings.types:
         path = ("vgpu", "types", name)
@@ -246,5 +253,10 @@ def _vgpu_rules(pool: Pool, kinds: list[Kind]) -> Iterator[Problem]:
         elif prefixes and parsed[0] not in prefixes:
             close = f"{nearest(parsed[0], prefixes, cutoff=0)}-{parsed[1]}{parsed[2]}"
             yield Problem(path, f"is not a type of {listed(kind.model for kind in kinds)}", close)
+        elif sizes and all(size and size < parsed[1] * 1024 for size in sizes):
+            largest = max(filter(None, sizes)) // 1024
+            yield Problem(
+                path, f"is larger than the card's {largest} GiB", f"{parsed[0]}-{largest}{parsed[2]}"
+            )
         elif names.count(vgpu.short_type_name(name)) > 1:
             yield Problem(path, "is listed twice; keep one")

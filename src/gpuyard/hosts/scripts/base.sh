@@ -39,7 +39,9 @@ holders_of() {
     ls -l /proc/[0-9]*/fd 2> /dev/null | grep -E "^/proc/[0-9]+/fd:\$|-> $node\$" | grep -B1 -e '->' |
       sed -n 's|^/proc/\([0-9]*\)/fd:$|\1|p'
   done | sort -un | while read -r pid; do
-    printf '%s (pid %s) ' "$(tr -cd '[:print:]' < "/proc/$pid/comm")" "$pid"
+    name=$(tr -cd '[:print:]' < "/proc/$pid/comm") || continue
+    # The fabric's own services hold every GPU, and allow its instances to change.
+    case $name in nv-fabricmanag* | nvidia-imex) ;; *) printf '%s (pid %s) ' "$name" "$pid" ;; esac
   done
 }
 

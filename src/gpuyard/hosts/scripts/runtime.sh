@@ -9,9 +9,11 @@ broken_cri() {
 
 cri_works() { broken=$(broken_cri "$1") && [ -z "$broken" ]; }
 
-# check_containerd PROGRAM CONFIG
+# check_containerd PROGRAM CONFIG [WORD]. It ignores what it can't place, so the word must be in what it took.
 check_containerd() {
-  "$1" --config "$2" config dump > /dev/null || fail "containerd refuses the edited config"
+  taken=$("$1" --config "$2" config dump) || fail "containerd refuses the edited config"
+  printf '%s\n' "$taken" | grep -qF -- "${3:-}" ||
+    fail "containerd ignores the edit; convert its config with 'containerd config migrate' first"
 }
 
 # restart_containerd PROGRAM UNIT SOCKET. containerd starts even when its CRI plugin does not.

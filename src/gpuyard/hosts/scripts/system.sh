@@ -59,3 +59,10 @@ unload_nvidia() {
     if [ -d "/sys/module/$module" ]; then rmmod "$module"; fi
   done
 }
+
+# start_agent UNIT COMMAND KUBECONFIG
+start_agent() {
+  [ -x "$2" ] || fail "$2 does not exist; install gpuyard on the host, or set command under [agent]"
+  [ -r "$3" ] || fail "$3 does not exist; put the agent's kubeconfig there"
+  if is_booted; then restart_unit "$1"; fi
+}

@@ -19,9 +19,8 @@ def place_vgpus(
     for name in wanted:
         if not any(name in card.types for card in cards):
             names = sorted({each for card in cards for each in card.types})
-            guess = f"did you mean {close}? " if (close := nearest(name, names)) else ""
             raise RefusedError(
-                f"its GPUs offer no vGPU type {name}; {guess}they offer {listed(names or ['none'])}"
+                f"its GPUs offer no vGPU type {name}, only {listed(names or ['none'])}", nearest(name, names)
             )
     held = {card.address: [each for each in card.vgpus if each not in own] for card in cards}
     missing = {

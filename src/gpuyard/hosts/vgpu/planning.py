@@ -185,9 +185,7 @@ def _vgpus(draft: Draft, cards: list[Card], wanted: dict[str, int], spread: bool
     made = [vgpu for vgpu in placed if vgpu not in existing]
     removed = [vgpu for vgpu in old.vgpus if vgpu not in placed and vgpu in existing]
     draft.at_boot += _calls("vgpu_create", placed)
-    types = with_types(
-        old.types, (each for card in cards for each in card.kept_types() if each.name in wanted)
-    )
+    types = with_types(old.types, (each for card in cards for each in card.kept_types() if wanted))
     state = draft.file(paths.VGPUS, VgpuState(types=types, vgpus=tuple(placed)).text() if types else None)
     names = {each.id: each.name for each in types}
     changes = [
