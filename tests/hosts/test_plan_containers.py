@@ -56,7 +56,7 @@ def test_packages(surveyed, system, card, driver, packages):
     plan = host.plan(f"{BARE}driver = {{ {driver} }}")
     headers = f"{'kernel-devel' if 'el9' in host.kernel else 'linux-headers'}-{host.kernel}"
     assert installs(plan) == [headers, "gcc", "make", *packages.split()]
-    assert keys(plan)[-3:] == ["hold", "load", "verify"]
+    assert keys(plan)[-3:] == ["hold", "load-nvidia", "verify"]
     assert not plan.needs_reboot
 
 

@@ -22,7 +22,7 @@ chroot guest make -s -C "/lib/modules/$kernel/build" M=/root/cards modules
 put "lib/modules/$kernel/extra/cards.ko" < guest/root/cards/cards.ko
 chroot guest depmod "$kernel"
 put etc/modules-load.d/cards.conf <<< cards
-put etc/modprobe.d/lab.conf <<< $'blacklist nvme\ninstall cfg80211 /bin/false'
+put etc/modprobe.d/lab.conf <<< $'blacklist nvme\nblacklist kvm_amd\nblacklist iTCO_wdt\ninstall cfg80211 /bin/false'
 put etc/initramfs-tools/conf.d/small <<< MODULES=list
 put etc/initramfs-tools/modules <<< $'virtio_pci\nvirtio_blk\next4\ncrc32c_generic'
 chroot guest update-initramfs -u
@@ -38,7 +38,8 @@ mkdir -p guest/etc/default/grub.d
 put etc/default/grub << 'END'
 GRUB_TIMEOUT=0
 GRUB_TERMINAL=console
-GRUB_CMDLINE_LINUX="console=ttyS0 keep=me"
+GRUB_CMDLINE_LINUX="console=ttyS0 keep=me mitigations=off cryptomgr.notests"
+GRUB_DISABLE_LINUX_UUID=true
 GRUB_CMDLINE_LINUX_DEFAULT="quiet intel_iommu=off amd_iommu=off"
 END
 # Each test hands in its own SSH keys through QEMU's firmware interface.
@@ -58,6 +59,7 @@ sleep 600
 END
 chmod +x guest/root/first-boot
 chroot guest systemctl -q enable systemd-networkd
+chroot guest systemctl -q mask systemd-networkd-wait-online apt-daily.timer apt-daily-upgrade.timer dpkg-db-backup.timer
 
 rm -f disk.img
 truncate -s 3G disk.img
@@ -65,7 +67,7 @@ sfdisk -q disk.img <<< 'start=2048,type=83,bootable'
 mke2fs -q -t ext4 -E offset=1048576 -d guest disk.img 3071M
 timeout 900 qemu-system-x86_64 -machine q35 -accel tcg -m 1024 -nodefaults -display none -no-reboot -serial file:first-boot.log \
   -drive file=disk.img,format=raw,if=virtio -kernel "guest/boot/vmlinuz-$kernel" -initrd "guest/boot/initrd.img-$kernel" \
-  -append 'root=/dev/vda1 rw console=ttyS0 panic=-1 init=/root/first-boot'
+  -append 'root=/dev/vda1 rw console=ttyS0 panic=-1 cryptomgr.notests init=/root/first-boot'
 grep -q 'GRUB is installed' first-boot.log
 rm -rf guest
 echo "$stamp" > complete

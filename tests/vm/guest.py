@@ -43,7 +43,15 @@ class Guest(SshHost):
         web = f"guestfwd=tcp:10.0.2.100:80-cmd:busybox httpd -i -h {folder}/www -c {folder}/httpd.conf"
         devices = [*devices, "virtio-blk-pci,drive=disk,bootindex=1", "virtio-net-pci,netdev=net,romfile="]
         command = [
-            *("qemu-system-x86_64", "-machine", "q35", "-accel", "tcg", "-m", "1024"),
+            *(
+                "qemu-system-x86_64",
+                "-machine",
+                "q35",
+                "-accel",
+                "tcg",
+                "-m",
+                "1024",
+            ),
             *("-nodefaults", "-display", "none", "-serial", f"file:{folder}/console.log"),
             *("-fw_cfg", f"name=opt/site,file={folder}/site.tar", "-drive", f"file={disk},if=none,id=disk"),
             *("-netdev", f"user,id=net,restrict=on,hostfwd=tcp:127.0.0.1:{port}-:22,{web}"),

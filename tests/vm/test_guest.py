@@ -38,6 +38,7 @@ def test_passthrough_from_iommu_off_to_vfio_and_back(site, images, iommu, switch
         ).split()
 
     site.spec('use = "passthrough"')
+    guest.sh("update-grub")
     before, drivers_before = state(guest), drivers()
     assert guest.sh("ls /sys/kernel/iommu_groups; command -v python3 || :") == ""
     assert first_broken(site, "--use", "passthrough") == "iommu"

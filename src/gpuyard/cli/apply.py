@@ -190,7 +190,7 @@ def _confirm(options: _Options, count: int) -> None:
     if not sys.stdin.isatty():
         raise RefusedError("there is no terminal to ask on, and nothing was changed; add --yes")
     typer.confirm(
-        f"Change {counted(count, 'host')}{', with reboots' * options.reboot}?", abort=True, err=True
+        f"Change {counted(count, 'host')}{', with reboots' if options.reboot else ''}?", abort=True, err=True
     )
 
 

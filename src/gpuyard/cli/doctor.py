@@ -97,8 +97,9 @@ def _report(links: list["Link"], use: str | None, as_json: bool) -> None:
             ]
         else:
             unread = sum(link.state == "unknown" for link in links)
+            caveat = f"; {unread} could not be checked" if unread else ""
             lines = [
-                f"No broken link was found{f'; {unread} could not be checked' * bool(unread)}.",
+                f"No broken link was found{caveat}.",
                 *dict.fromkeys(fixes),
             ]
         print("", *map(printable, lines), sep="\n")

@@ -39,21 +39,9 @@ def plan_amd(draft: Draft, system: System, context: PoolContext) -> None:
         )
         choice = choose_amd(kinds, settings.rocm, system, preferred)
         _packages(draft, system, context, choice, with_module=not is_kernels_own)
-    if taken := [gpu for gpu in gpus if gpu.driver not in (None, "amdgpu")]:
-        raise RefusedError(f"{taken[0].id} is bound to {taken[0].driver}; remove what binds it, and reboot")
-    unbound = [gpu.id for gpu in gpus if gpu.driver is None]
     # Vendors' images often blacklist amdgpu, so that it is loaded only once the system is up.
     draft.at_boot.append(("modprobe", "amdgpu"))
-    calls = (("load_driver", "amdgpu", *unbound),)
-    step = Step(
-        "load-amd",
-        "Load amdgpu",
-        "no driver holds the GPUs",
-        calls=calls,
-        is_live=True,
-        is_surveyed_after=True,
-    )
-    draft.add(step, needed=bool(unbound))
+    modules.load_driver(draft, "amd", "amdgpu")
 
 
 def _packages(
@@ -62,7 +50,8 @@ def _packages(
     facts, settings = draft.facts, context.pool.driver
     have = installed_rocm(facts)
     # The OpenCL runtime is what `verify` runs its kernel through.
-    names = ["amdgpu-dkms"] * with_module + ["rocm" if "rocm" in settings.install else "rocm-opencl-runtime"]
+    module = ["amdgpu-dkms"] if with_module else []
+    names = [*module, "rocm" if "rocm" in settings.install else "rocm-opencl-runtime"]
     is_off_pin = bool(settings.rocm and have and parse_version(have)[:2] != parse_version(choice.rocm)[:2])
     is_working_set = "amdgpu-dkms" in facts.packages and not settings.rocm and not settings.install
     is_missing = not is_working_set and any(name not in facts.packages for name in names)
@@ -74,10 +63,10 @@ def _packages(
         )
         is_running = with_module and any(gpu.driver for gpu in facts.gpus_of("amd"))
         # ROCm's packages don't move between releases in place.
-        removal = [("remove_packages", "rocm-core", *["amdgpu-dkms"] * with_module)] * is_off_pin
+        removal = [("remove_packages", "rocm-core", *module)] if is_off_pin else []
         step = Step(
             AMD_DRIVER,
-            f"Install {f'amdgpu {choice.amdgpu} and ' * with_module}ROCm {choice.rocm}",
+            f"Install ROCm {choice.rocm}" + (f" and amdgpu {choice.amdgpu}" if with_module else ""),
             f"ROCm {have} is installed, and the pin is {settings.rocm}" if is_off_pin else choice.reasons[0],
             calls=(("release_packages", _HELD), *removal, ("install_packages", "python3", *names)),
             undo=Reversal(stays="amdgpu and ROCm stay installed"),

@@ -56,9 +56,10 @@ def edited(file: ConfigFile, settings: Settings) -> str:
     addition = {"plugins": {CRI_TABLES[file.version]: settings}}
     text, expected = file.text or "", merged(file.data, addition)
     if not file.data:
-        text += "\n" * (text[-1:] not in "\n") + f"version = {file.version}\n"
+        text = _ended(text, "\n") + f"version = {file.version}\n"
         expected["version"] = file.version
-    mark, newline = "\ufeff" * text.startswith("\ufeff"), "\r\n" if "\r\n" in text else "\n"
+    mark = "\ufeff" if text.startswith("\ufeff") else ""
+    newline = "\r\n" if "\r\n" in text else "\n"
     try:
         text = _with_tables(text.removeprefix("\ufeff"), addition, newline)
         is_exact = tomllib.loads(text) == expected
@@ -78,11 +79,13 @@ def rendered(file: ConfigFile, settings: Settings) -> str:
     return "".join(_table_text(path, values) for path, values in tables)
 
 
+def _ended(text: str, newline: str) -> str:
+    return text if not text or text.endswith("\n") else text + newline
+
+
 def _with_tables(text: str, addition: Settings, newline: str) -> str:
     for path, values in _tables(addition, ()):
-        appended = (
-            text + newline * (not text.endswith("\n")) + _table_text(path, values).replace("\n", newline)
-        )
+        appended = _ended(text, newline) + _table_text(path, values).replace("\n", newline)
         try:
             tomllib.loads(appended)
             text = appended

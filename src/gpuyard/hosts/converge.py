@@ -79,6 +79,7 @@ class HostRun:
         self._times_run: Counter[Step] = Counter()
         self._is_out_of_service = False
         self._is_disrupted = False
+        self._has_bad_gpus = False
 
     def run(self) -> Outcome:
         outcome = Outcome("failed", "it was interrupted")
@@ -91,7 +92,7 @@ class HostRun:
         except GpuyardError as error:
             outcome = Outcome("failed", str(error))
         finally:
-            if self._is_out_of_service or self.facts.exists(paths.MAINTENANCE):
+            if not self._has_bad_gpus and (self._is_out_of_service or self.facts.exists(paths.MAINTENANCE)):
                 self._maintenance.let_jobs_start()
             self._connection.close()
             outcome = self._return_to_service(outcome)
@@ -178,6 +179,9 @@ class HostRun:
         results = verify_gpus(lambda script: self._connection.run(script, _STEP_TIMEOUT_S), self.facts)
         # Intel's GPUs get no driver from gpuyard, and seldom have OpenCL on the host.
         if bad := [each for each in results if each.verdict != "passed" and each.gpu.vendor != "intel"]:
+            self._has_bad_gpus = any(each.verdict == "failed" for each in bad)
+            if self._has_bad_gpus:
+                self._maintenance.keep_jobs_waiting()
             raise HostError(f"verify did not pass: {listed(bad[:4])}")
         add_records(self._rollout.known_good, known_good_records(self.facts, results))
 

@@ -1,11 +1,12 @@
 """What building and loading a kernel module needs: headers, a signature, and a device that is free."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import replace
 
 from gpuyard.catalog.systems import System
 from gpuyard.hosts.facts import Facts, kernel_order
-from gpuyard.hosts.journal import Reversal
+from gpuyard.hosts.journal import Call, Reversal
 from gpuyard.hosts.repositories import OWN_FILE
 from gpuyard.hosts.steps import Draft, Step
 from gpuyard.model import paths
@@ -103,14 +104,35 @@ def keep_nouveau_off(draft: Draft) -> None:
     set_module_options(draft, "nouveau", lines, step, needed=bool(held) and not draft.plan.reboot_due)
 
 
+def load_driver(draft: Draft, vendor: str, module: str, may_hold: Iterable[str] = ()) -> None:
+    """`may_hold` are drivers that the plan keeps from loading. A reboot that is due loads it anyway."""
+    gpus = draft.facts.gpus_of(vendor)
+    if taken := [gpu for gpu in gpus if gpu.driver not in (None, module, *may_hold)]:
+        raise RefusedError(f"{taken[0].id} is bound to {taken[0].driver}; remove what binds it, and reboot")
+    unbound = [gpu.id for gpu in gpus if gpu.driver is None]
+    calls = (("load_driver", module, *unbound),)
+    step = Step(
+        f"load-{module}",
+        f"Load {module}",
+        "no driver holds the GPUs",
+        calls=calls,
+        is_live=True,
+        is_surveyed_after=True,
+    )
+    if not draft.plan.needs_reboot:
+        draft.add(step, needed=bool(unbound))
+
+
 def is_installed_from(draft: Draft, sha256: str) -> bool:
     return draft.facts.text(paths.CUSTOM_DRIVER) == sha256
 
 
-def installer_calls(url: str, sha256: str, *options: str) -> tuple[tuple[str, ...], ...]:
+def check_installer(system: System, name: str) -> None:
+    if name.endswith(".rpm" if system.uses_apt else ".deb"):
+        raise RefusedError(f"{system} can't install a {name[-4:]} file; give a .run file, or its own kind")
+
+
+def installer_calls(url: str, sha256: str, *options: str) -> tuple[Call, ...]:
     """The checksum is stored last, so that it stands for an installation that ended well."""
-    return (
-        ("fetch_installer", url, sha256, installer_name(url)[-4:]),
-        ("run_installer", *options),
-        ("record_installer", sha256),
-    )
+    fetch = ("fetch_installer", url, sha256, installer_name(url)[-4:])
+    return fetch, ("run_installer", *options), ("record_installer", sha256)

@@ -1,11 +1,13 @@
-"""Planning NVIDIA's driver for a `containers` pool, with its fabric manager and toolkits."""
+"""Planning NVIDIA's driver for a `containers` pool, with CUDA and cuDNN if they are asked for."""
 
 import re
+from collections.abc import Collection
 from dataclasses import replace
 
 from gpuyard.catalog.systems import Source, System
 from gpuyard.hosts import modules, nvidia_packages, repositories
 from gpuyard.hosts.context import PoolContext
+from gpuyard.hosts.fabric import FABRIC, plan_fabric, start_fabric
 from gpuyard.hosts.facts import Facts, NvidiaModule
 from gpuyard.hosts.journal import Call, Reversal
 from gpuyard.hosts.steps import DRIVER, Draft, Step
@@ -17,8 +19,6 @@ from gpuyard.solvers.nvidia import NvidiaChoice, Pins, choose_nvidia
 from gpuyard.spec.rules import installer_name
 from gpuyard.spec.schema import Driver
 
-FABRIC_UNIT = "nvidia-fabricmanager.service"
-
 _DRIVER_PACKAGE = "nvidia|cuda|nvcuvid|nvoptix|nvsdm"
 _ANY_BRANCH = "[4-9][0-9][0-9]"
 
@@ -28,8 +28,7 @@ def plan_nvidia(draft: Draft, system: System, context: PoolContext) -> None:
     kept, misfit = _judge_installed(facts, settings)
     if settings.source == "image" and not kept:
         raise RefusedError(f'{misfit}, and source = "image" installs none; remove that, or use another image')
-    if settings.source != "image":
-        modules.keep_nouveau_off(draft)
+    modules.keep_nouveau_off(draft)
     source = _source_of_installed(facts)
     if settings.url:
         choice = _custom_driver(draft, system, settings) or kept
@@ -41,11 +40,11 @@ def plan_nvidia(draft: Draft, system: System, context: PoolContext) -> None:
         )
     for warning in choice.warnings if choice else ():
         draft.note(warning)
-    version = (
-        facts.installed_nvidia.version if facts.installed_nvidia and not draft.plan.step(DRIVER) else None
-    )
-    series = version or (str(choice.branch.number) if choice else None)
-    _fabric_manager(draft, system, context, source, series)
+    if facts.installed_nvidia and not draft.plan.step(DRIVER):
+        series: str | None = facts.installed_nvidia.version
+    else:
+        series = str(choice.branch.number) if choice else None
+    plan_fabric(draft, system, context.mirrors, source, series)
     if choice:
         _toolkits(draft, system, context, choice)
     if settings.source != "image":
@@ -87,60 +86,57 @@ def _source_of_installed(facts: Facts) -> Source:
     return "distribution" if any(re.match(r"nvidia-.*-server", name) for name in facts.packages) else "vendor"
 
 
+def _choose_packages(facts: Facts, system: System, context: PoolContext) -> tuple[NvidiaChoice, Source]:
+    settings = context.pool.driver
+    kinds = [gpu.kind for gpu in facts.gpus_of("nvidia")]
+    wants_signed = facts.secure_boot and system.id == "ubuntu" and settings.source != "vendor"
+    offered: Collection[int] | None = None
+    if wants_signed or settings.source == "distribution":
+        offered = system.archive_branches
+    elif settings.source == "vendor":
+        offered = range(system.first_vendor_branch, 1000)
+    preferred = verified_branches(context.known_good, kinds, system)
+    if facts.nvidia_library and not facts.installed_nvidia:
+        # After a kernel update, the driver that was chosen once is built again.
+        preferred = frozenset(parse_version(facts.nvidia_library)[:1])
+    choice = choose_nvidia(kinds, settings.pins, system, preferred, offered)
+    sources = [each for each in system.sources(choice.branch.number) if settings.source in ("auto", each)]
+    if not sources:
+        raise RefusedError(
+            f'the {settings.source} has no R{choice.branch.number} for {system}; use source = "auto"'
+        )
+    # Only NVIDIA has every release of the driver, CUDA and cuDNN, and the fabric manager for Debian.
+    wants_vendor = settings.install or settings.version or (facts.has_switches and system.id == "debian")
+    return choice, sources[-1] if wants_vendor and not wants_signed else sources[0]
+
+
 def _packaged_driver(
     draft: Draft, system: System, context: PoolContext, reason: str
 ) -> tuple[NvidiaChoice, Source]:
-    facts, settings = draft.facts, context.pool.driver
-    kinds = [gpu.kind for gpu in facts.gpus_of("nvidia")]
-    is_signed = facts.secure_boot and system.id == "ubuntu" and settings.source != "vendor"
-    offered = None
-    if is_signed or settings.source == "distribution":
-        offered = system.archive_branches
-    elif settings.source == "vendor":
-        offered = tuple(range(system.first_vendor_branch, 1000))
-    verified = verified_branches(context.known_good, kinds, system)
-    pins = settings.pins
-    if facts.nvidia_library and not facts.installed_nvidia and not pins.branch:
-        # After a kernel update, the driver that was chosen once is built again.
-        verified = frozenset(parse_version(facts.nvidia_library)[:1])
-    choice = choose_nvidia(kinds, pins, system, verified, offered)
-    branch = choice.branch.number
-    sources = [each for each in system.sources(branch) if settings.source in ("auto", each)]
-    if not sources:
-        raise RefusedError(
-            f'R{branch} is not among the {settings.source}\'s packages for {system}; use source = "auto"'
-        )
-    # Only NVIDIA has CUDA and cuDNN at every release, and the fabric manager for Debian.
-    wants_vendor = not is_signed and (
-        settings.install or settings.version or (facts.has_switches and system.id == "debian")
-    )
-    source = sources[-1] if wants_vendor else sources[0]
-    is_signed = is_signed and source == "distribution"
-
-    if not is_signed:
+    facts, kernel = draft.facts, modules.kernel_of(draft)
+    choice, source = _choose_packages(facts, system, context)
+    is_signed = facts.secure_boot and (system.id, source) == ("ubuntu", "distribution")
+    if is_signed:
+        draft.note("a signed module is for one kernel: run apply again after each kernel update")
+    else:
         modules.prepare_dkms(draft, system, "use Ubuntu's signed packages of a branch that it has")
     if source == "vendor":
         repositories.add_nvidia(draft, system, context.mirrors)
     repositories.add_non_free(draft, system)
-    series = settings.version or str(branch)
-    pin = (
-        f"Package: {nvidia_packages.DRIVER_GLOBS}\nPin: version /^{re.escape(series)}[.-]/\nPin-Priority: "
-        "1001\n"
+    series = context.pool.driver.version or str(choice.branch.number)
+    installs = nvidia_packages.driver_calls(
+        system, source, choice.module, series, kernel if is_signed else None
     )
-    files = [
-        draft.file("/etc/apt/preferences.d/gpuyard-nvidia", repositories.OWN_FILE + pin)
-    ] * system.uses_apt
-    signed_for = modules.kernel_of(draft) if is_signed else None
-    calls = [
-        ("remove_custom_driver",),
-        *nvidia_packages.driver_calls(system, source, branch, choice.module, series, signed_for),
-    ]
+    calls = (("remove_custom_driver",), *installs, ("expect_driver", series), ("build_modules", kernel))
     origin = "NVIDIA" if source == "vendor" else system.id.title()
-    title = f"Install NVIDIA {series} ({choice.module}{', signed' * is_signed}) from {origin}'s packages"
-    step = _driver_step(facts, title, f"{reason}; {choice.reasons[0]}", (*calls, ("expect_driver", series)))
-    draft.add(replace(step, files=tuple(files)), needed=True)
-    if is_signed:
-        draft.note("a signed module is for one kernel: run apply again after each kernel update")
+    title = (
+        f"Install NVIDIA {series} ({choice.module}{', signed' if is_signed else ''}) from {origin}'s packages"
+    )
+    step = _driver_step(facts, title, f"{reason}; {choice.reasons[0]}", calls)
+    if system.uses_apt:
+        pin = repositories.OWN_FILE + nvidia_packages.apt_pin(series)
+        step = replace(step, files=(draft.file("/etc/apt/preferences.d/gpuyard-nvidia", pin),))
+    draft.add(step, needed=True)
     return choice, source
 
 
@@ -155,8 +151,7 @@ def _custom_driver(draft: Draft, system: System, settings: Driver) -> NvidiaChoi
         and not facts.was_cut_off(DRIVER)
     ):
         return None
-    if name.endswith(".rpm" if system.uses_apt else ".deb"):
-        raise RefusedError(f"{system} can't install a {name[-4:]} file; give a .run file, or its own kind")
+    modules.check_installer(system, name)
     named = re.search(rf"(?<![0-9.])({_ANY_BRANCH})\.[0-9]+", name)
     branch = settings.pins.branch or (int(named[1]) if named else None)
     choice = _solve(facts, replace(settings.pins, branch=branch)) if branch else None
@@ -167,9 +162,6 @@ def _custom_driver(draft: Draft, system: System, settings: Driver) -> NvidiaChoi
         options = ["--kernel-module-build-directory=kernel-open"]
     modules.prepare_dkms(draft, system, "use the distribution's packages")
     calls = modules.installer_calls(settings.url, settings.sha256, *options)
-    if name.endswith(".run"):
-        # The installer gives up while the old module is loaded.
-        calls = (calls[0], ("unload_nvidia",), *calls[1:])
     draft.add(
         _driver_step(facts, f"Install the driver {name}", "the spec names it by URL", calls), needed=True
     )
@@ -216,72 +208,7 @@ def _hold(draft: Draft, series: str | None) -> None:
     reason = "an update would replace the libraries under the running module"
     undo = Reversal(before=(("release_packages", pattern),))
     step = Step("hold", "Hold the driver's packages", reason, calls=(("hold_packages", pattern),), undo=undo)
-    draft.add(step, needed=bool(loose or draft.plan.step(DRIVER) or draft.plan.step("fabric")))
-
-
-def fabric_manager_versions(facts: Facts) -> list[str]:
-    return [
-        each.version
-        for name, each in facts.packages.items()
-        if re.fullmatch(r"nvidia-fabric-?manager(-\d+)?", name)
-    ]
-
-
-def _fabric_manager(
-    draft: Draft, system: System, context: PoolContext, source: Source, series: str | None
-) -> None:
-    facts = draft.facts
-    if not facts.has_switches:
-        # A virtual machine can get its GPUs without the switches, and then has no use for it either.
-        undo = Reversal(after=(("enable_unit", FABRIC_UNIT),))
-        reason = "there is no NVSwitch, so it can only fail"
-        step = Step(
-            "no-fabric",
-            "Disable the fabric manager",
-            reason,
-            calls=(("disable_unit", FABRIC_UNIT),),
-            undo=undo,
-        )
-        draft.add(step, needed=facts.is_enabled(FABRIC_UNIT))
-        return
-    have = fabric_manager_versions(facts)
-    is_right = not draft.plan.step(DRIVER) and (
-        any(is_within(version, series or "") for version in have)
-        or (not have and facts.has_program("nv-fabricmanager"))
-    )
-    if not is_right and source == "vendor":
-        repositories.add_nvidia(draft, system, context.mirrors)
-    names = nvidia_packages.fabric_packages(system, source, parse_version(series or "999")[0])
-    calls: list[Call] = [("release_packages", "fabric-?manager|nscq"), ("install_like_driver", *names)] * (
-        not is_right
-    )
-    files = []
-    if facts.has_nvlink5_switches:
-        files.append(
-            draft.file(
-                "/etc/modprobe.d/gpuyard-nvlink.conf",
-                repositories.OWN_FILE + "softdep nvidia post: ib_umad mlx5_ib\n",
-            )
-        )
-        if "nvlsm" not in facts.packages:
-            repositories.add_nvidia(draft, system, context.mirrors)
-            calls.append(("install_packages", "nvlsm", "infiniband-diags"))
-    reason = (
-        "the GPUs are joined by NVSwitches, and CUDA fails with error 802 unless it runs at the driver's "
-        "version"
-    )
-    undo = Reversal(
-        before=(("disable_unit", FABRIC_UNIT),) * (not have), stays="the fabric manager stays installed"
-    )
-    step = Step(
-        "fabric",
-        "Install the fabric manager",
-        reason,
-        tuple(files),
-        (*calls, ("enable_unit", FABRIC_UNIT)),
-        undo,
-    )
-    draft.add(step, needed=bool(calls) or not facts.is_enabled(FABRIC_UNIT))
+    draft.add(step, needed=bool(loose or draft.plan.step(DRIVER) or draft.plan.step(FABRIC)))
 
 
 def _toolkits(draft: Draft, system: System, context: PoolContext, choice: NvidiaChoice) -> None:
@@ -307,30 +234,11 @@ def _toolkits(draft: Draft, system: System, context: PoolContext, choice: Nvidia
 
 def _start(draft: Draft) -> None:
     facts = draft.facts
-    gpus, installed = facts.gpus_of("nvidia"), facts.installed_nvidia
+    installed = facts.installed_nvidia
     if installed and facts.loaded_nvidia not in (None, installed.version) and not draft.plan.needs_reboot:
         reason = f"{facts.loaded_nvidia} is loaded, and {installed.version} is installed"
         draft.add(
             Step("reload", "Load the installed driver", reason, needs_reboot=True, is_live=True), needed=True
         )
-    if taken := [gpu for gpu in gpus if gpu.driver not in (None, "nvidia", *modules.NVIDIA_RIVALS)]:
-        raise RefusedError(f"{taken[0].id} is bound to {taken[0].driver}; remove what binds it, and reboot")
-    unbound = [gpu.id for gpu in gpus if gpu.driver is None]
-    calls: tuple[Call, ...] = (("load_driver", "nvidia", *unbound),)
-    step = Step(
-        "load",
-        "Load NVIDIA's driver",
-        "no driver holds the GPUs",
-        calls=calls,
-        is_live=True,
-        is_surveyed_after=True,
-    )
-    if not draft.plan.needs_reboot:
-        draft.add(step, needed=bool(unbound))
-    if facts.has_switches:
-        loads = [("modprobe", "-a", "mlx5_ib", "ib_umad")] * facts.has_nvlink5_switches
-        calls = (*loads, ("restart_unit", FABRIC_UNIT))
-        step = Step(
-            "start-fabric", "Start the fabric manager", "it is not running", calls=calls, is_live=True
-        )
-        draft.add(step, needed=not facts.is_active(FABRIC_UNIT))
+    modules.load_driver(draft, "nvidia", "nvidia", modules.NVIDIA_RIVALS)
+    start_fabric(draft)

@@ -1,21 +1,27 @@
 """The names of NVIDIA's packages on each system."""
 
+import re
+
 from gpuyard.catalog.systems import Source, System
 from gpuyard.hosts.journal import Call
+from gpuyard.model.versions import parse_version
 from gpuyard.solvers.nvidia import Module
 
 _UNSUFFIXED_DRIVER_FROM = 590
 _UNSUFFIXED_FABRIC_FROM = 580
 
-# For apt's preferences. Of these, only the driver's own packages have versions that the pin can match.
-DRIVER_GLOBS = "*nvidia* *cuda* libnvcuvid* libnvoptix* libxnvctrl* libnvsdm*"
+
+def apt_pin(series: str) -> str:
+    """Of the names that match, only the driver's own packages have versions that do."""
+    names = "*nvidia* *cuda* libnvcuvid* libnvoptix* libxnvctrl* libnvsdm*"
+    return f"Package: {names}\nPin: version /^{re.escape(series)}[.-]/\nPin-Priority: 1001\n"
 
 
 def driver_calls(
-    system: System, source: Source, branch: int, module: Module, series: str, signed_for: str | None
+    system: System, source: Source, module: Module, series: str, signed_for: str | None
 ) -> list[Call]:
     """`series` is the branch or a release. `signed_for` is the kernel whose prebuilt module is wanted."""
-    is_open = module == "open"
+    branch, is_open = parse_version(series)[0], module == "open"
     if not system.uses_apt:
         names = ["nvidia-driver-cuda", f"kmod-nvidia-{'open' if is_open else 'latest'}-dkms"]
         pattern = series if series.count(".") == 2 else f"{series}.*"
@@ -27,7 +33,7 @@ def driver_calls(
         suffix = f"-{branch}" if branch < _UNSUFFIXED_DRIVER_FROM else ""
         names = [f"{'nvidia-open' if is_open else 'cuda-drivers'}{suffix}"]
     elif system.id == "ubuntu":
-        flavour = f"{branch}-server{'-open' * is_open}"
+        flavour = f"{branch}-server{'-open' if is_open else ''}"
         names = [f"nvidia-utils-{branch}-server"]
         if signed_for:
             names += [f"nvidia-headless-no-dkms-{flavour}", f"linux-modules-nvidia-{flavour}-{signed_for}"]
@@ -36,20 +42,16 @@ def driver_calls(
     elif branch == 470:
         names = ["nvidia-tesla-470-kernel-dkms", "nvidia-tesla-470-smi", "libnvidia-tesla-470-cuda1"]
     else:
-        names = [f"nvidia-{'open-' * is_open}kernel-dkms", "nvidia-smi", "libcuda1"]
+        names = [f"nvidia-{'open-' if is_open else ''}kernel-dkms", "nvidia-smi", "libcuda1"]
     return [("install_packages", *names)]
 
 
-def fabric_packages(system: System, source: Source, branch: int) -> list[str]:
-    """The fabric manager first."""
-    if not system.uses_apt:
-        manager = "nvidia-fabricmanager" if branch >= _UNSUFFIXED_FABRIC_FROM else "nvidia-fabric-manager"
-        return [
-            manager,
-            "libnvidia-nscq" if branch >= _UNSUFFIXED_FABRIC_FROM else f"libnvidia-nscq-{branch}",
-        ]
-    is_suffixed = branch < _UNSUFFIXED_FABRIC_FROM or (source, system.id) == ("distribution", "ubuntu")
-    return [f"{name}{f'-{branch}' * is_suffixed}" for name in ("nvidia-fabricmanager", "libnvidia-nscq")]
+def fabric_packages(system: System, source: Source, branch: int | None) -> list[str]:
+    is_old = branch is not None and branch < _UNSUFFIXED_FABRIC_FROM
+    if is_old and not system.uses_apt:
+        return ["nvidia-fabric-manager", f"libnvidia-nscq-{branch}"]
+    suffix = f"-{branch}" if is_old or (source, system.id) == ("distribution", "ubuntu") else ""
+    return [f"nvidia-fabricmanager{suffix}", f"libnvidia-nscq{suffix}"]
 
 
 def cuda_package(cuda: str) -> str:

@@ -98,19 +98,7 @@ def plan_mig(draft: Draft, context: PoolContext) -> None:
         raise RefusedError(
             f"driver {facts.loaded_nvidia} breaks hosts with MIG on only some GPUs; pin another version"
         )
-    undo = Reversal(before=tuple(back), disrupts=True)
-    reason = "; ".join(changes)
-    step = Step(
-        "mig",
-        "Change the MIG layout",
-        reason,
-        calls=tuple(calls),
-        undo=undo,
-        disrupts=True,
-        is_live=True,
-        is_surveyed_after=True,
-    )
-    draft.add(step, needed=bool(calls))
+    _add_step(draft, "mig", "Change the MIG layout", changes, calls, back)
 
 
 def plan_amd_partitions(draft: Draft, context: PoolContext) -> None:
@@ -132,15 +120,20 @@ def plan_amd_partitions(draft: Draft, context: PoolContext) -> None:
         if differing := [address for address in current if current[address] != mode]:
             calls.append(("amd_partition", kind, mode, *differing))
             back += [("amd_partition", kind, old, each) for each in differing if (old := current[each])]
-            changes.append(f"{listed(differing)} get{'s' * (not differing[1:])} {mode}")
+            changes.append(f"{mode} is not yet the mode of {listed(differing)}")
     if calls and (users := blockers(facts, ["kfd"])):
         draft.note(f"its GPUs are in use by {users}, which must end before their partitions can change")
+    _add_step(draft, "partitions", "Change the partitions", changes, calls, back)
+
+
+def _add_step(
+    draft: Draft, key: str, title: str, changes: list[str], calls: Sequence[Call], back: Sequence[Call]
+) -> None:
     undo = Reversal(before=tuple(back), disrupts=True)
-    reason = "; ".join(changes)
     step = Step(
-        "partitions",
-        "Change the partitions",
-        reason,
+        key,
+        title,
+        "; ".join(changes),
         calls=tuple(calls),
         undo=undo,
         disrupts=True,

@@ -4,6 +4,7 @@ from collections import Counter
 from itertools import takewhile
 
 from gpuyard.catalog.systems import System, find_system
+from gpuyard.catalog.vendors import COMPUTE_DRIVERS
 from gpuyard.hosts import partitions, runtime, services
 from gpuyard.hosts.amd_driver import AMD_DRIVER, plan_amd
 from gpuyard.hosts.context import PoolContext
@@ -47,9 +48,8 @@ def _check_cards(facts: Facts, pool: Pool) -> None:
     has_stranger = pool.gpu and any(not any(map(gpu.is_model, pool.gpu)) for gpu in gpus)
     if has_stranger or pool.gpus_per_node not in (None, len(gpus)):
         found = Counter(gpu.names[0] if gpu.names else gpu.label for gpu in gpus)
-        expected = (
-            f"{f'{pool.gpus_per_node} x ' * bool(pool.gpus_per_node)}{listed(pool.gpu or ['GPU'], 'or')}"
-        )
+        models = listed(pool.gpu or ["GPU"], "or")
+        expected = f"{pool.gpus_per_node} x {models}" if pool.gpus_per_node else models
         raise RefusedError(
             f"it has {listed(f'{count} x {name}' for name, count in found.items())}, "
             f"and its pool has {expected}; "
@@ -94,6 +94,9 @@ def _plan_containers(draft: Draft, system: System, context: PoolContext) -> None
         raise RefusedError(
             f"neither i915 nor xe holds {listed(unbound)}; they come with the kernel, so use a newer one"
         )
+    for gpu in facts.gpus:
+        if gpu.problem and gpu.driver in COMPUTE_DRIVERS[gpu.vendor] and not gpu.view.partition_mode:
+            draft.note(f"{gpu.id} can't take work: {gpu.problem}")
     manages_runtime = context.pool.runtime.manage
     if manages_runtime:
         runtime.plan_runtime(draft, system, context)

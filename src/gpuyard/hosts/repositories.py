@@ -59,7 +59,7 @@ def add_amd(draft: Draft, system: System, mirrors: Mirrors, amdgpu: str | None, 
             name, f"AMD's {name} repository", mirrors.amd, folders[name], suite, "rocm/rocm.gpg.key"
         )
         # The distributions have older packages under some of ROCm's names.
-        pin = f'Package: *\nPin: origin "{urlsplit(mirrors.amd).hostname}"\nPin-Priority: 600\n'
+        pin = "Package: *\nPin: release o=repo.radeon.com\nPin-Priority: 600\n"
         extra = (
             [draft.file(f"/etc/apt/preferences.d/gpuyard-{name}", OWN_FILE + pin)] if system.uses_apt else []
         )

@@ -79,7 +79,9 @@ def _plan_containerd(draft: Draft, containerd: Containerd, for_nvidia: bool, nvi
             "convert the file with `containerd config migrate` first"
         )
     program, unit = containerd.daemon.get("program", "containerd"), containerd.daemon.get("unit")
-    calls: list[Call] = [("check_containerd", program, containerd.path, NVIDIA_RUNTIME * adds_runtime)]
+    calls: list[Call] = [
+        ("check_containerd", program, containerd.path, NVIDIA_RUNTIME if adds_runtime else "")
+    ]
     restart: list[Call] = []
     if unit and "containerd" in unit:
         calls.append(("restart_containerd", program, unit, containerd.socket))
@@ -87,7 +89,7 @@ def _plan_containerd(draft: Draft, containerd: Containerd, for_nvidia: bool, nvi
     elif containerd.daemon and missing:
         draft.note("its containerd is not a systemd service of its own; restart it for the edit to count")
     files = (draft.file(file.path, edited(file, missing)),) if missing else ()
-    title = f"Edit containerd's config (version {file.version}){' and restart it' * bool(restart)}"
+    title = f"Edit containerd's config (version {file.version}){' and restart it' if restart else ''}"
     undo = Reversal(after=tuple(restart))
     draft.add(Step(_KEY, title, _lacks(missing), files, tuple(calls), undo, rolls_back=True))
 
@@ -107,7 +109,7 @@ def _plan_rancher(draft: Draft, containerd: Containerd, missing: Settings) -> No
     """The generated config is never edited: the next start would overwrite it."""
     name, main = containerd.distribution, containerd.files[0]
     folder = posixpath.dirname(main.path)
-    template_path = f"{folder}/config{'-v3' * (main.version >= 3)}.toml.tmpl"
+    template_path = f"{folder}/config{'-v3' if main.version >= 3 else ''}.toml.tmpl"
     template = draft.facts.content(template_path)
     runtimes = (
         {"nvidia": each} if (each := missing.get("containerd", {}).get("runtimes", {}).get("nvidia")) else {}
@@ -156,7 +158,7 @@ def crio_has_nvidia(facts: Facts, but: str | None = None) -> bool:
 
 def _plan_crio(draft: Draft, daemon: dict[str, str], for_nvidia: bool, nvidia_default: bool) -> None:
     """CRI-O has CDI on by itself."""
-    text = '[crio.runtime]\ndefault_runtime = "nvidia"\n' * nvidia_default
+    text = '[crio.runtime]\ndefault_runtime = "nvidia"\n' if nvidia_default else ""
     if not crio_has_nvidia(draft.facts, but=_CRIO_DROP_IN):
         text += f'[crio.runtime.runtimes.nvidia]\nruntime_path = "{NVIDIA_RUNTIME}"\nruntime_type = "oci"\n'
     change = draft.file(_CRIO_DROP_IN, repositories.OWN_FILE + text if for_nvidia and text else None)

@@ -32,7 +32,7 @@ def _service(draft: Draft, step: Step, unit: str, text: str | None, *starts: tup
     """With no `text`, the service is removed."""
     change = draft.file(f"{_UNITS}/{unit}", text)
     enable, disable = (("enable_unit", unit), *starts), (("disable_unit", unit), ("reload_units",))
-    restart = (("restart_unit", unit),) * (bool(starts) and not draft.facts.is_chroot)
+    restart = [("restart_unit", unit)] if starts and not draft.facts.is_chroot else []
     undo = (
         Reversal(after=(enable[0], *restart))
         if change.old

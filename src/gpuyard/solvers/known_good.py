@@ -51,7 +51,9 @@ def load_records(path: Path) -> list[Record]:
     except ValidationError as error:
         problem = error.errors()[0]
         if problem["loc"] == ("version",):
-            raise GpuyardError(f"{path} is in a newer format than version 1; upgrade gpuyard") from error
+            raise GpuyardError(
+                f"{path} does not say `version = 1`; if a newer gpuyard wrote it, upgrade"
+            ) from error
         raise GpuyardError(
             f"{path}: {'.'.join(map(str, problem['loc']))}: {problem['msg']}; mend it"
         ) from error

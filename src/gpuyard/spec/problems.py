@@ -29,7 +29,7 @@ class Problem:
 
     def __str__(self) -> str:
         guess = f"; did you mean {self.nearest}?" if self.nearest else ""
-        return ": ".join(filter(None, ("warning" * self.is_warning, self.key, self.message + guess)))
+        return ": ".join(filter(None, ("warning" if self.is_warning else "", self.key, self.message + guess)))
 
 
 def _key_part(part: str | int) -> str:

@@ -59,7 +59,7 @@ def check_runtime(facts: Facts) -> Iterator[Finding]:
     elif facts.gpus_of("nvidia") and not crio_has_nvidia(facts):
         yield warning("CRI-O has no runtime nvidia, so pods that name it don't start", APPLY)
     else:
-        yield ok("CRI-O")
+        yield ok("CRI-O runs")
 
 
 def _check_containerd(facts: Facts, containerd: Containerd) -> Iterator[Finding]:

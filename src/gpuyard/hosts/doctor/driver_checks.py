@@ -10,9 +10,9 @@ from gpuyard.hardware.inventory import Gpu
 from gpuyard.hardware.snapshot import NVIDIA_XML, PCI_DEVICES
 from gpuyard.hosts.doctor.findings import Finding, broken, ok, unknown, unused, warning
 from gpuyard.hosts.doctor.kernel_log import BAR_FIX, MISMATCH_FIX
+from gpuyard.hosts.fabric import FABRIC_UNIT, fabric_manager_versions
 from gpuyard.hosts.facts import Facts
 from gpuyard.hosts.modules import NVIDIA_RIVALS, missing_headers
-from gpuyard.hosts.nvidia_driver import FABRIC_UNIT, fabric_manager_versions
 from gpuyard.hosts.partitions import blockers, mig_placements
 from gpuyard.model.errors import ConflictError, GpuyardError
 from gpuyard.model.text import listed
@@ -172,7 +172,8 @@ def check_gpus(facts: Facts) -> Iterator[Finding]:
         ):
             yield broken(f"{gpu.id}: {gpu.problem}", "reboot; if it stays, look at the kernel's log")
         if (pending := details.get("pending_mig")) not in (None, details.get("mig")):
-            held_by = blockers(facts, gpu.view.device_nodes) or "nvidia_drm" * facts.has_module("nvidia_drm")
+            module = "nvidia_drm" if facts.has_module("nvidia_drm") else None
+            held_by = blockers(facts, gpu.view.device_nodes) or module
             cause = f", which {held_by} blocks" if held_by else ""
             yield broken(
                 f"MIG on {gpu.id} is to be {str(pending).lower()} at a reset{cause}",

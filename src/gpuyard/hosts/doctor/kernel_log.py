@@ -103,12 +103,13 @@ _XID_NAMES = {
 
 
 def is_kernel_log(text: str) -> bool:
-    return bool(re.search(r"NVRM: |^\[ *\d+\.\d+] |^\d+,\d+,\d+,[^;\n]*;| kernel: ", text, re.MULTILINE))
+    return bool(re.search(r"NVRM:|^\[\s*\d+\.\d+]\s|^\d+,\d+,\d+,[^;\n]*;|\skernel:\s", text, re.MULTILINE))
 
 
 def log_findings(log: str, link: str) -> Iterator[Finding]:
     # The driver breaks one message over several lines, each with a prefix of its own.
-    text = re.sub(r"[ \t\r]*\n[^\n]{0,80}?NVRM: +", " ", log.replace("\\x0a", "\n"))
+    lines = (" ".join(line.split()) for line in log.replace("\\x0a", "\n").splitlines())
+    text = re.sub(r"\n[^\n]{0,80}?NVRM: ", " ", "\n".join(filter(None, lines)))
     for _, pattern, meaning, fix in (each for each in _MESSAGES if each[0] == link):
         for found in re.finditer(pattern, text):
             yield broken(meaning.format_map(found.groupdict()), fix)

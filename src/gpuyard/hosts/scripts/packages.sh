@@ -95,7 +95,11 @@ fetch_installer() {
 # run_installer OPTION...: the options are for a .run file.
 run_installer() {
   case $installer in
-    *.run) sh "$installer" --silent --dkms --no-nouveau-check --no-cc-version-check "$@" ;;
+    *.run)
+      # It gives up while the old module is loaded.
+      unload_nvidia
+      sh "$installer" --silent --dkms --no-nouveau-check --no-cc-version-check "$@"
+      ;;
     *) install_packages "$installer" ;;
   esac
 }
@@ -131,3 +135,6 @@ expect_driver() {
     *) fail "the packages installed $(nvidia_version), not $1; pin a branch that the repository has" ;;
   esac
 }
+
+# Packages that were there already build nothing for a kernel that came later.
+build_modules() { if has dkms; then dkms autoinstall -k "$1" || :; fi; }

@@ -46,8 +46,6 @@ def plan_vgpu(draft: Draft, system: System, settings: Settings) -> None:
         catalog.type_prefixes(gpu.kind)
         if gpu.view.partition_mode:
             raise RefusedError(f"{gpu.id} has MIG on, and gpuyard makes only time-sliced vGPUs; turn it off")
-        if gpu.driver not in (None, "nvidia", *modules.NVIDIA_RIVALS):
-            raise RefusedError(f"{gpu.id} is bound to {gpu.driver}; remove what binds it, and reboot")
     iommu.plan_iommu(draft, system)
     modules.keep_nouveau_off(draft)
     _manager(draft, system, settings)
@@ -55,18 +53,7 @@ def plan_vgpu(draft: Draft, system: System, settings: Settings) -> None:
     if facts.is_chroot:
         draft.note("vGPUs can be planned only on the running host; run apply again there")
         return
-    unbound = [gpu.id for gpu in facts.gpus if gpu.driver is None]
-    if not draft.plan.needs_reboot:
-        calls = (("load_driver", "nvidia", *unbound),)
-        step = Step(
-            "load",
-            "Load the vGPU manager",
-            "no driver holds the GPUs",
-            calls=calls,
-            is_live=True,
-            is_surveyed_after=True,
-        )
-        draft.add(step, needed=bool(unbound))
+    modules.load_driver(draft, "nvidia", "nvidia", modules.NVIDIA_RIVALS)
     _ecc(draft, settings)
     cards = read_cards(facts)
     _functions(draft, cards)
@@ -91,15 +78,12 @@ def _manager(draft: Draft, system: System, settings: Settings) -> None:
     if modules.is_installed_from(draft, settings.manager_sha256) and not facts.was_cut_off(MANAGER):
         return
     name = installer_name(settings.manager_url)
-    if name.endswith(".rpm" if system.uses_apt else ".deb"):
-        raise RefusedError(f"{system} can't install a {name[-4:]} file; give the manager that is made for it")
+    modules.check_installer(system, name)
     # NVIDIA's RPMs hold modules that are built and signed already.
     if not name.endswith(".rpm"):
         modules.prepare_dkms(draft, system, "turn Secure Boot off")
     calls = modules.installer_calls(settings.manager_url, settings.manager_sha256)
     is_running = bool(facts.loaded_nvidia)
-    if is_running and name.endswith(".run"):
-        calls = (calls[0], ("unload_nvidia",), *calls[1:])
     undo = Reversal(stays="the vGPU manager stays installed")
     reason = "the spec names another than the one installed" if has_manager(facts) else "it is not installed"
     step = Step(
