@@ -113,7 +113,7 @@ def test_a_changed_pin_goes_to_one_host_and_halts_there_if_verify_fails(site, ne
         assert loaded() == ["595.71.05", "580.95.05"]
         assert "maintenance" in hosts[0].sh("ls /run/gpuyard")
     site.spec(pinned(610), more=mirror.settings())
-    assert site.outcomes("apply", "--reboot")["gpu01"][0] == "failed"
+    assert "'610.*' for 'nvidia-open' was not found" in site.outcomes("apply", "--reboot")["gpu01"][1]
     assert hosts[0].sh("apt-mark showhold; grep -c 595 /etc/apt/preferences.d/gpuyard-nvidia").split()[
         ::2
     ] == ["libnvidia-compute", "1"]

@@ -46,7 +46,7 @@ def with_secure_boot(host):
             "ubuntu-24.04",
             "1db6",
             "install = ['cuda', 'cudnn']",
-            "cuda-drivers-580 cuda-toolkit-12-9 libcudnn9-cuda-12=9.10.2.*",
+            "cuda-drivers-580 cuda-toolkit-12-9 libcudnn9-cuda-12",
         ),
     ],
 )

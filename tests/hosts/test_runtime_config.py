@@ -84,7 +84,7 @@ def check_edit(surveyed, text, program, release):
 
 def programs(text):
     """containerd 2.1 drops the runtimes of a version 1 file, which `apply` notices before the restart."""
-    version = parse_config("", text).version
+    version = parse_config("", f"{text or ''}\n").version
     return [("containerd-2", "2.1.4")] * (version > 1) + [("containerd", "1.7.24")] * (version < 3)
 
 

@@ -77,7 +77,7 @@ def keys(plan):
 def installs(plan):
     assert plan.refusals == []
     return [
-        word
+        word.partition("=")[0]
         for step in plan.steps
         for call in step.calls
         if call[0].startswith("install_")

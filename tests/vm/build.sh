@@ -23,6 +23,8 @@ put "lib/modules/$kernel/extra/cards.ko" < guest/root/cards/cards.ko
 chroot guest depmod "$kernel"
 put etc/modules-load.d/cards.conf <<< cards
 put etc/modprobe.d/lab.conf <<< $'blacklist nvme\nblacklist kvm_amd\nblacklist iTCO_wdt\ninstall cfg80211 /bin/false'
+# It would crash on the disguised devices.
+put etc/modprobe.d/no-nouveau.conf <<< 'install nouveau /bin/false'
 put etc/initramfs-tools/conf.d/small <<< MODULES=list
 put etc/initramfs-tools/modules <<< $'virtio_pci\nvirtio_blk\next4\ncrc32c_generic'
 chroot guest update-initramfs -u

@@ -116,6 +116,9 @@ def collect(tree: FileTree) -> Snapshot:
 
     size = 0
     for entry in entries(FILES):
+        # It only stands in for the driver link, and reading it blocks while a driver hangs in its probe.
+        if entry.endswith("/uevent") and tree.link_at(f"{posixpath.dirname(entry)}/driver"):
+            continue
         real = tree.resolve(entry, seen=seen)
         if (data := tree.bytes_at(real)) is not None:
             size += len(data)

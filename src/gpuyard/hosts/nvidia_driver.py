@@ -186,7 +186,7 @@ def _driver_step(facts: Facts, title: str, reason: str, calls: tuple[Call, ...])
         calls=(*python, release, *calls),
         undo=Reversal(stays=stays),
         # Otherwise the next automatic update would install the new driver under the running one.
-        on_failure=(("hold_packages", _pattern(old.version)),) if old else (),
+        on_failure=(("hold_packages", _pattern(_ANY_BRANCH)),) if old else (),
         needs_reboot=is_running,
         disrupts=is_running,
         is_surveyed_after=True,

@@ -22,13 +22,15 @@ def driver_calls(
 ) -> list[Call]:
     """`series` is the branch or a release. `signed_for` is the kernel whose prebuilt module is wanted."""
     branch, is_open = parse_version(series)[0], module == "open"
+    is_release = series.count(".") == 2
     if not system.uses_apt:
         names = ["nvidia-driver-cuda", f"kmod-nvidia-{'open' if is_open else 'latest'}-dkms"]
-        pattern = series if series.count(".") == 2 else f"{series}.*"
+        pattern = series if is_release else f"{series}.*"
         stream = (
             [("select_stream", f"{branch}-{'open' if is_open else 'dkms'}")] if system.version != "10" else []
         )
         return [*stream, ("install_packages", *(f"{name}-{pattern}" for name in names))]
+    prebuilt = []
     if source == "vendor":
         suffix = f"-{branch}" if branch < _UNSUFFIXED_DRIVER_FROM else ""
         names = [f"{'nvidia-open' if is_open else 'cuda-drivers'}{suffix}"]
@@ -36,14 +38,17 @@ def driver_calls(
         flavour = f"{branch}-server{'-open' if is_open else ''}"
         names = [f"nvidia-utils-{branch}-server"]
         if signed_for:
-            names += [f"nvidia-headless-no-dkms-{flavour}", f"linux-modules-nvidia-{flavour}-{signed_for}"]
+            names.append(f"nvidia-headless-no-dkms-{flavour}")
+            prebuilt.append(f"linux-modules-nvidia-{flavour}-{signed_for}")
         else:
             names.append(f"nvidia-headless-{flavour}")
     elif branch == 470:
         names = ["nvidia-tesla-470-kernel-dkms", "nvidia-tesla-470-smi", "libnvidia-tesla-470-cuda1"]
     else:
         names = [f"nvidia-{'open-' if is_open else ''}kernel-dkms", "nvidia-smi", "libcuda1"]
-    return [("install_packages", *names)]
+    # Without the version, apt would install another branch where the repository lacks this one.
+    version = f"{series}*" if is_release else f"{series}.*"
+    return [("install_packages", *(f"{name}={version}" for name in names), *prebuilt)]
 
 
 def fabric_packages(system: System, source: Source, branch: int | None) -> list[str]:

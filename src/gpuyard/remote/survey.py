@@ -93,7 +93,10 @@ def _collect(shell: Shell, runtime_config: str | None) -> MemoryTree:
     # These patterns are gpuyard's own, and are there for the shell to expand.
     lists = {
         "links": (f"{snapshot.PCI_DEVICES}/*", *snapshot.NAMING_LINKS, *manifest.LINKS),
-        "texts": (*(each for each in snapshot.FILES if "/" in each), *manifest.TEXTS),
+        "texts": (
+            *(each for each in snapshot.FILES if "/" in each and "uevent" not in each),
+            *manifest.TEXTS,
+        ),
         "files": manifest.FILES,
         "folders": (*snapshot.FOLDERS, *manifest.FOLDERS),
         "nodes": (*snapshot.DEVICE_NODES, *manifest.NODES),
