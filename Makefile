@@ -11,7 +11,7 @@ demo: .venv/.runtime
 
 test: lint
 	bash scripts/install-test-programs.sh "$(GPUYARD_LAB_TOOLS)" "$(GPUYARD_HOST_ROOT)"
-	$(BIN)/pytest $(PYTEST_ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup $(PYTEST_ARGS)
 
 test-vm: .venv/.dev
 	bash tests/vm/build.sh "$(GPUYARD_HOST_ROOT)-vm"

@@ -3,14 +3,22 @@
 import gzip
 import hashlib
 import json
+import os
+import pty
+import re
 import shlex
 import signal
+import subprocess
 import threading
 import tomllib
+
+import pytest
 
 from tests.hosts.mirror import PASSWORD
 from tests.support.waiting import until
 from tests.support.yard import GPUYARD
+
+pytestmark = pytest.mark.xdist_group("one lab at a time")
 
 CONFIG = "/etc/containerd/config.toml"
 CONTAINERD = """# The site's own config.
@@ -121,6 +129,10 @@ def test_a_changed_pin_goes_to_one_host_and_halts_there_if_verify_fails(site, ne
     site.must("changed", "apply", "--reboot", "--at-once", "1")
     assert loaded() == ["620.10.01"] * 2
     assert site.last_output.index("gpu01: changed") < site.last_output.index("gpu02: Install")
+    for host in hosts:
+        host.sh("mkdir -p /run/gpuyard; echo test > /run/gpuyard/reboot-due")
+    site.must("changed", "apply", "--reboot", "--at-once", "1")
+    assert re.findall(r"gpu0.: (rebooting|changed)", site.last_output) == ["rebooting", "changed"] * 2
 
 
 def test_an_apply_that_is_killed_goes_on_and_other_hosts_failures_stay_their_own(site, new_host, mirror):
@@ -295,3 +307,24 @@ def test_amd_partitions_cdi_and_the_agents_service(site, new_host):
         "DPX",
         "inactive",
     ]
+
+
+def test_on_a_terminal_sudos_password_and_consent_are_asked_for(site, new_host):
+    host = new_host().wait()
+    host.sh("echo 'admin:pa$$ word' | chpasswd; echo 'admin ALL=(ALL) ALL' > /etc/sudoers.d/admin")
+    site.spec("")
+    assert "wants a password" in site("plan").stdout
+    terminal, their_end = pty.openpty()
+    log = site.folder / "terminal.log"
+    with log.open("w") as output:
+        options = {"stdin": their_end, "stdout": output, "stderr": output, "start_new_session": True}
+        process = subprocess.Popen([GPUYARD, "apply"], cwd=site.folder, **options)
+    for prompt, answer in (("sudo password", b"pa$$ word\n"), ("Change 1 host?", b"n\n")):
+        until(lambda prompt=prompt: prompt in log.read_text())
+        os.write(terminal, answer)
+    assert (process.wait(), "Install NVIDIA" in log.read_text(), "pa$$" in log.read_text()) == (
+        1,
+        True,
+        False,
+    )
+    assert not (host.folder / "upper/var/lib/gpuyard").exists()

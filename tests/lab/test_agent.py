@@ -11,6 +11,8 @@ from tests.support.machines import MAJORS, FakeMachine, three_vendor_box
 from tests.support.waiting import until
 from tests.support.yard import assert_refused
 
+pytestmark = pytest.mark.xdist_group("one lab at a time")
+
 NODES = {
     **{f"nvidia{minor}": (MAJORS["nvidia"], minor) for minor in range(4)},
     "nvidiactl": (MAJORS["nvidia"], 255),

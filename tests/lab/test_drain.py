@@ -7,6 +7,8 @@ import pytest
 from tests.hosts.site import Container
 from tests.support.waiting import until
 
+pytestmark = pytest.mark.xdist_group("one lab at a time")
+
 NODE = "n1"
 GUARDED = """
 apiVersion: apps/v1

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from gpuyard.cli import fleet
-from gpuyard.cli.console import AsJson, print_json, say_if_pretend
+from gpuyard.cli.console import AsJson, print_json
 from gpuyard.cli.plan_view import Planned, print_plans
 from gpuyard.model.errors import GpuyardError, RefusedError
 from gpuyard.model.settings import SNAPSHOT_VARIABLE, pretend_source
@@ -118,8 +118,7 @@ def undo(
 
 
 def _refuse_pretend_hardware() -> None:
-    if pretend := pretend_source():
-        say_if_pretend(pretend)
+    if pretend_source():
         raise RefusedError(
             f"only real hosts can be changed; unset {SNAPSHOT_VARIABLE}, or use `gpuyard plan`"
         )

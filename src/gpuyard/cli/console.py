@@ -4,6 +4,7 @@ import json
 import logging
 import sys
 from collections.abc import Iterable, Sequence
+from functools import cache
 from typing import Annotated
 
 import typer
@@ -19,7 +20,9 @@ def say(message: str) -> None:
     print(f"gpuyard: {printable(redacted(message))}", file=sys.stderr, flush=True)
 
 
+@cache
 def say_if_pretend(snapshot: str | None) -> None:
+    """Once, however many parts of a command read the hardware."""
     if snapshot:
         say(f"simulated hardware: the snapshot {snapshot} stands in for this machine")
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from gpuyard.cli.console import say, say_if_pretend
+from gpuyard.cli.console import say
 from gpuyard.model.errors import GpuyardError, RefusedError
 from gpuyard.model.settings import pretend_source
 from gpuyard.model.targets import Target, parse_target, parse_targets
@@ -138,9 +138,7 @@ def one_host(
     if source and host:
         raise typer.BadParameter("give a capture or --host, not both")
     if source or pretend_source():
-        found = survey.load_survey(source or pretend_source() or "")
-        say_if_pretend(None if source else pretend_source())
-        return found, None
+        return survey.load_survey(source or pretend_source() or ""), None
     if not host:
         return survey.survey_this_machine(), survey.run_here
     (link,) = connect([parse_target(host)], spec.ssh if spec else Ssh())

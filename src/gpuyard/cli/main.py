@@ -23,8 +23,9 @@ from gpuyard.cli import (
     tokens,
     vgpu,
 )
-from gpuyard.cli.console import say
+from gpuyard.cli.console import say, say_if_pretend
 from gpuyard.model.errors import GpuyardError
+from gpuyard.model.settings import pretend_source
 
 app = typer.Typer(
     no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
@@ -39,6 +40,7 @@ def _print_version(wanted: bool) -> None:
 
 @app.callback()
 def gpuyard(
+    context: typer.Context,
     version: Annotated[
         bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
     ] = False,
@@ -47,6 +49,9 @@ def gpuyard(
 
     Example: gpuyard demo
     """
+    # A server that is started on demand says it in its log, and its starter reads its stderr for errors.
+    if context.invoked_subcommand != "serve":
+        say_if_pretend(pretend_source())
 
 
 app.command()(scan.scan)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from gpuyard.cli import fleet
-from gpuyard.cli.console import AsJson, print_json, say_if_pretend
+from gpuyard.cli.console import AsJson, print_json
 from gpuyard.cli.plan_view import Planned, print_plans
 from gpuyard.model.errors import GpuyardError, NotFoundError
 from gpuyard.model.files import replace_file
@@ -74,7 +74,6 @@ def plan(
     else:
         configs = [context.pool.runtime.config for _, context in members]
         surveys = fleet.survey_all(fleet.connect(targets, spec.ssh), configs, parallel)
-    say_if_pretend(pretend)
     plans = []
     for (target, context), survey in zip(members, surveys, strict=True):
         if isinstance(survey, GpuyardError):

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from gpuyard.cli import fleet
-from gpuyard.cli.console import AsJson, print_json, say, say_if_pretend
+from gpuyard.cli.console import AsJson, print_json, say
 from gpuyard.cli.tables import print_inventory, print_topology
 from gpuyard.model.errors import CaptureError, GpuyardError
 from gpuyard.model.files import replace_file
@@ -23,10 +23,7 @@ def scan_machine() -> "Scan":
     """This machine, or the capture that stands in for it."""
     from gpuyard.hardware import source
 
-    pretend = pretend_source()
-    result = source.scan(pretend)
-    say_if_pretend(pretend)
-    return result
+    return source.scan(pretend_source())
 
 
 def scan(

@@ -69,5 +69,4 @@ def stop() -> None:
 
     Example: gpuyard stop
     """
-    say_if_pretend(pretend_source())
     say("the server has stopped" if stop_server(Home.find()) else "no server is running")

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from gpuyard.cli import fleet
-from gpuyard.cli.console import AsJson, print_json, say, say_if_pretend
+from gpuyard.cli.console import AsJson, print_json, say
 from gpuyard.model.errors import GpuyardError, RefusedError
 from gpuyard.model.files import replace_file
 from gpuyard.model.settings import pretend_source
@@ -85,7 +85,6 @@ def _inventories(
         return [scan_machine().inventory] * len(targets)
     else:
         surveys = fleet.survey_all(fleet.connect(targets, ssh), [None] * len(targets), 32)
-    say_if_pretend(pretend_source())
     return [each if isinstance(each, GpuyardError) else each.inventory for each in surveys]
 
 

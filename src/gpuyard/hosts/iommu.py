@@ -27,7 +27,7 @@ def is_on(facts: Facts) -> bool:
 
 
 def is_off_in_firmware(facts: Facts) -> bool:
-    return facts.is_surveyed and facts.exists(_TABLES) and not _tables(facts)
+    return facts.exists(_TABLES) and not _tables(facts)
 
 
 def _tables(facts: Facts) -> list[str]:

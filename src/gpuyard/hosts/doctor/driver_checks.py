@@ -80,7 +80,9 @@ def check_module(facts: Facts) -> Iterator[Finding]:
     for gpu in facts.gpus:
         if gpu.driver in COMPUTE_DRIVERS[gpu.vendor]:
             continue
-        if gpu.driver in NVIDIA_RIVALS:
+        if not gpu.driver and not gpu.problem:
+            yield unknown("which drivers hold the GPUs")
+        elif gpu.driver in NVIDIA_RIVALS:
             yield broken(
                 f"{gpu.driver} holds {gpu.id}", f"{APPLY} with --reboot, which keeps it from loading"
             )
@@ -224,7 +226,7 @@ def check_fabric(facts: Facts) -> Iterator[Finding]:
             yield warning(
                 "the fabric manager is enabled, and there is no NVSwitch", f"{APPLY}, which disables it"
             )
-        yield unused("there is no NVSwitch")
+        yield unused("there is no NVSwitch") if facts.inventory.functions else unknown("the PCI devices")
     elif not facts.is_surveyed:
         yield unknown("the fabric manager's state")
     elif not versions and not facts.has_program("nv-fabricmanager"):
@@ -250,7 +252,7 @@ def check_fabric(facts: Facts) -> Iterator[Finding]:
         yield ok("the fabric manager runs at the driver's version")
     for gpu in facts.gpus:
         state, status = (gpu.view.details.get(key) for key in ("fabric_state", "fabric_status"))
-        if facts.has_switches and (state not in (None, "Completed") or status not in (None, "Success")):
+        if state not in (None, "Completed", "Not Supported") or status not in (None, "Success"):
             yield broken(
                 f"{gpu.id} has not joined the fabric ({status or state})",
                 f"see `journalctl -u {FABRIC_UNIT}`",

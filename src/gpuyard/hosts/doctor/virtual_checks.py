@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from gpuyard.catalog.vgpu import type_prefixes
+from gpuyard.hardware.snapshot import PCI_DEVICES
 from gpuyard.hosts import iommu, passthrough
 from gpuyard.hosts.doctor.driver_checks import APPLY
 from gpuyard.hosts.doctor.findings import Finding, broken, ok, unknown, unused
@@ -20,6 +21,8 @@ def check_iommu(facts: Facts) -> Iterator[Finding]:
     wanted = iommu.wanted_arguments(facts)
     if iommu.is_on(facts):
         yield ok("the GPUs are in IOMMU groups")
+    elif not facts.exists(PCI_DEVICES):
+        yield unknown("the IOMMU groups")
     elif iommu.is_off_in_firmware(facts):
         yield broken("the firmware offers no IOMMU", iommu.FIRMWARE_FIX)
     elif set(wanted[:-1]) & set(facts.kernel_arguments):
