@@ -2,6 +2,8 @@ import json
 
 import pytest
 
+from gpuyard.hosts.facts import Facts
+from gpuyard.remote.survey import load_survey
 from tests.support.machines import a100_box
 from tests.support.surveys import installs, keys, new_files, refusal
 from tests.support.yard import assert_refused, gpuyard
@@ -121,6 +123,10 @@ def test_the_fabric_manager_goes_exactly_where_there_are_switches(surveyed):
         "nvlsm",
         "infiniband-diags",
     ]
+
+
+def test_the_switches_of_a_real_board_are_seen(shared):
+    assert len(Facts(load_survey(str(shared / "lspci/hgx-h100x8.vvv.txt"))).nvswitches) == 4
 
 
 def test_a_repository_that_the_host_has_is_not_added_again(surveyed):

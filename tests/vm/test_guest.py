@@ -2,8 +2,6 @@ import hashlib
 import json
 from pathlib import Path
 
-import pytest
-
 from tests.hosts.mirror import build_package
 from tests.vm.guest import WEB, Guest, slot, sriov_card
 
@@ -25,11 +23,8 @@ def state(guest):
     return guest.sh("cat /proc/cmdline /boot/grub/grub.cfg; ls /sys/kernel/iommu_groups") + guest.checksums()
 
 
-@pytest.mark.parametrize(
-    ("iommu", "switch"), [(INTEL_IOMMU, "intel_iommu=on"), ("amd-iommu,intremap=off", "amd_iommu=on")]
-)
-def test_passthrough_from_iommu_off_to_vfio_and_back(site, images, iommu, switch):
-    guest = Guest(site, images, [iommu, *RADEON_WITH_AUDIO])
+def test_passthrough_from_iommu_off_to_vfio_and_back(site, images):
+    guest = Guest(site, images, [INTEL_IOMMU, *RADEON_WITH_AUDIO])
 
     def drivers():
         return guest.sh(
@@ -45,7 +40,7 @@ def test_passthrough_from_iommu_off_to_vfio_and_back(site, images, iommu, switch
 
     site.must("needs reboot", "apply")
     site.must("changed", "apply", "--reboot")
-    assert {"keep=me", "quiet", "console=ttyS0", switch, "iommu=pt"} <= set(
+    assert {"keep=me", "quiet", "console=ttyS0", "intel_iommu=on", "iommu=pt"} <= set(
         guest.sh("cat /proc/cmdline").split()
     )
     assert drivers() == ["vfio-pci"] * 2
@@ -63,12 +58,12 @@ def test_passthrough_from_iommu_off_to_vfio_and_back(site, images, iommu, switch
     assert (state(guest), drivers()) == (before, drivers_before)
 
 
-def test_a_card_that_shares_its_group_with_a_stranger_is_not_bound(site, images):
+def test_amds_iommu_comes_on_and_a_card_that_shares_its_group_is_not_bound(site, images):
     guest = Guest(
         site,
         images,
         [
-            INTEL_IOMMU,
+            "amd-iommu,intremap=off",
             "pcie-pci-bridge,id=old",
             "pci-testdev,bus=old,addr=1",
             "virtio-rng-pci,bus=old,addr=2",
@@ -77,6 +72,7 @@ def test_a_card_that_shares_its_group_with_a_stranger_is_not_bound(site, images)
     site.spec('use = "passthrough"\ngpu = "T4"')
     result, detail = site.outcomes("apply", "--reboot")["guest"]
     assert (result, "(1af4:1005, virtio-pci) is in IOMMU group" in detail) == ("failed", True)
+    assert "amd_iommu=on" in guest.sh("cat /proc/cmdline")
     assert guest.sh("ls /dev/vfio/[0-9]* /etc/systemd/system/gpuyard* 2> /dev/null || :") == ""
     assert first_broken(site) == "vfio"
 

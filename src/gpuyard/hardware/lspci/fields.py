@@ -9,6 +9,8 @@ _CLASS_IDS = {
     "infiniband controller": "0207",
     "vga compatible controller": "0300",
     "3d controller": "0302",
+    "bridge": "0680",
+    "pci bridge": "0604",
     "display controller": "0380",
     "co-processor": "0b40",
     "processing accelerators": "1200",
