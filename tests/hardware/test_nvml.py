@@ -36,7 +36,7 @@ def test_the_driver_fills_in_the_inventory(live, nvml):
         ("nvidia2",),
     )
     assert (gpu.pcie_generation, gpu.pcie_width, gpu.problem) == (4, 16, None)
-    assert gpu.view.details == {"cuda_version": "12.4", "mig_capable": "true"}
+    assert gpu.view.details == {"cuda_version": "12.4", "mig_capable": "true", "mig": "Disabled"}
     assert [inventory.link(gpus[0], other) for other in gpus[1:]] == ["PIX", "NV12", "SYS"]
 
 
