@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import signal
 import socket
 import subprocess
 import sys
@@ -21,6 +22,11 @@ Before=sysinit.target
 Type=oneshot
 ExecStart=/usr/local/sbin/modprobe boot
 """
+
+
+def _allow_ctrl_c():
+    """A shell starts its background jobs with it ignored."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
 def free_port():
@@ -71,7 +77,12 @@ class Site:
         with log.open("w") as output:
             command = [*prefix, GPUYARD, *arguments]
             return subprocess.Popen(
-                command, cwd=self.folder, stdin=subprocess.DEVNULL, stdout=output, stderr=output
+                command,
+                cwd=self.folder,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                preexec_fn=_allow_ctrl_c,
             ), log
 
     def outcomes(self, *arguments):

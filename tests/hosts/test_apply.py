@@ -138,16 +138,24 @@ def test_a_changed_pin_goes_to_one_host_and_halts_there_if_verify_fails(site, ne
 def test_an_apply_that_is_killed_goes_on_and_other_hosts_failures_stay_their_own(site, new_host, mirror):
     host = new_host().wait()
     site.spec(pinned(580), more=mirror.settings())
-    is_fetching, may_answer = threading.Event(), threading.Event()
-    mirror.server.before_answering = lambda path: (
-        "libnvidia-compute" in path and (is_fetching.set(), may_answer.wait())
-    )
-    process, _ = site.start("apply", "--yes")
-    assert is_fetching.wait(120)
-    process.send_signal(signal.SIGKILL)
-    process.wait()
+
+    def kill_while_it_fetches(package):
+        """Returns what lets the download go on."""
+        is_fetching, may_answer = threading.Event(), threading.Event()
+        mirror.server.before_answering = lambda path: (
+            package in path and (is_fetching.set(), may_answer.wait())
+        )
+        process, _ = site.start("apply", "--yes")
+        assert is_fetching.wait(120)
+        process.send_signal(signal.SIGKILL)
+        process.wait()
+        return may_answer.set
+
+    kill_while_it_fetches("dkms")()
+    until(lambda: host.sh("ls $(grep -l headers /var/lib/gpuyard/journal/*/key | sed s/key/done/) || :"))
+    answer = kill_while_it_fetches("libnvidia-compute")
     host.reboot()
-    may_answer.set()
+    answer()
     assert "did not finish" in site("doctor", "--host", "gpu01", "--spec", "cluster.toml").stdout
 
     with (site.folder / "ssh_config").open("a") as config:

@@ -1,6 +1,7 @@
 """Reboots of a host that is a node of the real cluster."""
 
 import json
+import signal
 
 import pytest
 
@@ -71,9 +72,20 @@ def test_a_node_is_drained_first_and_only_gpuyards_own_cordon_is_lifted(lab, sit
         assert (process.wait(), words in log.read_text()) == (1, True), log.read_text()
         assert (is_cordoned(), running(), host.boot_id()) == (False, pods, boot)
 
-    process, log = reboot("--force")
-    until(lambda: "waiting for the disruption budget of default/guarded" in log.read_text())
-    assert (is_cordoned(), host.boot_id()) == (True, boot)
+    def wait_on_the_budget():
+        process, log = reboot("--force")
+        until(lambda: "waiting for the disruption budget of default/guarded" in log.read_text())
+        assert (is_cordoned(), host.boot_id()) == (True, boot)
+        return process, log
+
+    process, log = wait_on_the_budget()
+    process.send_signal(signal.SIGINT)
+    assert (process.wait(), "Traceback" in log.read_text(), is_cordoned()) == (130, False, False), (
+        log.read_text()
+    )
+    assert "maintenance" not in host.sh("ls /run/gpuyard")
+
+    process, log = wait_on_the_budget()
     lab.kubectl("delete", "poddisruptionbudget", "guarded")
     assert process.wait() == 0, log.read_text()
     assert (is_cordoned(), running() & pods, host.boot_id() != boot) == (False, set(), True)

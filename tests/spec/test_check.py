@@ -141,11 +141,13 @@ def test_a_bad_url_is_never_repeated(key, url):
         ('name = "a"\nname = "b"\n', 2, "overwrite"),
         ('version = 2\nname = "a"\npools.a.hosts = "h"', 1, "upgrade gpuyard"),
         ('name = "a"\n[[pools]]\nhosts = "h"', 2, "must be a table"),
+        ('name = "a"\n[pools."my pool"]\nhosts = "h"', 2, "letters, digits"),
         ("a = " + "[" * 5000, 1, "not valid TOML"),
     ],
 )
 def test_a_file_that_is_no_spec(text, line, words):
-    first = problems(text)[0]
+    first, *others = problems(text)
+    assert not others or not text
     assert (first.line, words in first.message) == (line, True), first
 
 

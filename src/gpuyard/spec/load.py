@@ -37,21 +37,25 @@ def check_text(text: str, folder: Path) -> Checked:
         return Checked(None, [_syntax_problem(error, text)])
     spec, problems = _sound_part(document, folder)
     # A key that was refused or misspelt is not reported again as missing.
-    settled = {tuple(part for part in each.path if isinstance(part, str)) for each in problems} | {
-        (*problem.path[:-1], problem.nearest) for problem in problems if problem.message.startswith("unknown")
-    }
-    problems = [each for each in problems if each.message != MISSING or not _is_misspelt(each, problems)]
-    problems += [
-        each for each in broken_rules(spec) if not any(each.path[:end] in settled for end in range(1, 6))
-    ]
+    meant = {(*each.path[:-1], each.nearest) for each in problems if each.message.startswith("unknown")}
+    settled = meant | {_keys_of(each.path) for each in problems}
+    problems = [each for each in problems if each.message != MISSING or each.path not in meant]
+    problems += [each for each in broken_rules(spec) if not _follows_from(each, settled)]
     lines = key_lines(text) if problems else {}
     located = (replace(problem, line=line_of(problem.path, lines)) for problem in dict.fromkeys(problems))
     is_valid = all(problem.is_warning for problem in problems)
     return Checked(spec if is_valid else None, sorted(located, key=lambda problem: problem.line or 0))
 
 
-def _is_misspelt(missing: Problem, problems: list[Problem]) -> bool:
-    return any((*each.path[:-1], each.nearest) == missing.path for each in problems)
+def _follows_from(problem: Problem, settled: set[tuple[str | int | None, ...]]) -> bool:
+    if problem.path == ("pools",):
+        return any(path[0] == "pools" for path in settled)
+    return any(problem.path[: len(path)] == path for path in settled)
+
+
+def _keys_of(path: KeyPath) -> tuple[str, ...]:
+    """A list goes whole, so that no index shifts."""
+    return tuple(map(str, takewhile(lambda part: isinstance(part, str), path)))
 
 
 def _syntax_problem(error: Exception, text: str) -> Problem:
@@ -76,15 +80,13 @@ def _sound_part(document: dict[str, Any], folder: Path) -> tuple[Spec, list[Prob
             problems = problems or found
             for problem in found:
                 # A table can't stay without a key that it needs.
-                _drop(
-                    document, problem.path[: -1 if problem.message == MISSING and problem.path[1:] else None]
-                )
+                is_needed = problem.message == MISSING and len(problem.path) > 1
+                _drop(document, problem.path[:-1] if is_needed else problem.path)
             document = _STAND_INS | document
 
 
 def _drop(document: dict[str, Any], path: KeyPath) -> None:
-    """A list goes whole, so that no index shifts."""
-    *tables, key = takewhile(lambda part: isinstance(part, str), path)
+    *tables, key = _keys_of(path)
     for name in tables:
-        document = document.get(str(name), {})
-    document.pop(str(key), None)
+        document = document.get(name, {})
+    document.pop(key, None)
