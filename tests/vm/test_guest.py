@@ -74,7 +74,9 @@ def test_amds_iommu_comes_on_and_a_card_that_shares_its_group_is_not_bound(site,
     assert (result, "(1af4:1005, virtio-pci) is in IOMMU group" in detail) == ("failed", True)
     assert "amd_iommu=on" in guest.sh("cat /proc/cmdline")
     assert guest.sh("ls /dev/vfio/[0-9]* /etc/systemd/system/gpuyard* 2> /dev/null || :") == ""
-    assert first_broken(site) == "vfio"
+    # QEMU's device has fewer BARs than any real card, so `bars` is the first broken link here.
+    examined = json.loads(site("doctor", "--host", "guest", "--spec", "cluster.toml", "--json").stdout)
+    assert {link["name"]: link["state"] for link in examined["links"]}["vfio"] == "broken"
 
 
 def test_vgpus_in_all_three_layouts_outlast_a_reboot(site, images):
