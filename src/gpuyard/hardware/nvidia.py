@@ -9,6 +9,7 @@ from gpuyard.hardware.nvidia_topo import read_matrix
 from gpuyard.hardware.nvidia_xml import NvidiaReport, read_report
 from gpuyard.hardware.pci import PciFunction, address_numbers, parse_address
 from gpuyard.hardware.snapshot import NVIDIA_PROC, NVIDIA_TOPO, NVIDIA_XML, Snapshot
+from gpuyard.hardware.tree import FileTree
 from gpuyard.model.errors import CaptureError
 from gpuyard.model.text import counted
 
@@ -17,7 +18,7 @@ def read_nvidia(snapshot: Snapshot, bound: list[PciFunction]) -> DriverReport:
     """`bound` are the GPUs that the driver holds or, where the source does not say, may hold."""
     report = DriverReport()
     views = {function.address: DriverView() for function in bound} | _read_proc(snapshot)
-    version = _module_version(snapshot)
+    version = module_version(snapshot)
     views = {address: replace(view, version=version) for address, view in views.items()}
     order: list[str | None] = [*sorted(views, key=address_numbers)]
     if (xml := snapshot.text(NVIDIA_XML)) is not None:
@@ -34,7 +35,7 @@ def read_nvidia(snapshot: Snapshot, bound: list[PciFunction]) -> DriverReport:
     return report
 
 
-def _module_version(snapshot: Snapshot) -> str | None:
+def module_version(snapshot: FileTree) -> str | None:
     banner = re.search(r" ([0-9]{3}\.[0-9.]+)\b", snapshot.text(f"{NVIDIA_PROC}/version") or "")
     return snapshot.text("sys/module/nvidia/version") or (banner[1] if banner else None)
 

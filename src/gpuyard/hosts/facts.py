@@ -8,6 +8,7 @@ from functools import cached_property
 from gpuyard.catalog.systems import System, find_system
 from gpuyard.hardware import nvidia_xml
 from gpuyard.hardware.inventory import Gpu
+from gpuyard.hardware.nvidia import module_version
 from gpuyard.hardware.pci import PciFunction
 from gpuyard.hardware.snapshot import NVIDIA_PROC
 from gpuyard.hardware.tree import decode
@@ -190,9 +191,8 @@ class Facts:
 
     @property
     def loaded_nvidia(self) -> str | None:
-        banner = re.search(r" ([0-9]{3}\.[0-9.]+)\b", self.text(f"{NVIDIA_PROC}/version") or "")
         reported = (gpu.view.version for gpu in self.gpus_of("nvidia") if gpu.view.version)
-        return self.text("sys/module/nvidia/version") or (banner[1] if banner else next(reported, None))
+        return module_version(self.tree) or next(reported, None)
 
     @property
     def nvidia_library(self) -> str | None:
@@ -209,6 +209,13 @@ class Facts:
         banner = self.text(f"{NVIDIA_PROC}/version")
         flavour: Module | None = None if not banner else "open" if "Open Kernel" in banner else "proprietary"
         return NvidiaModule(self.loaded_nvidia, flavour)
+
+    def listed_under(self, gpu: Gpu) -> str | None:
+        """The lines of `nvidia-smi -L` that name this GPU's MIG devices."""
+        listing = self.output("nvidia-smi-list")
+        if not (listing and gpu.view.uuid):
+            return None
+        return listing.partition(gpu.view.uuid)[2].partition("\nGPU ")[0]
 
     def holders(self, nodes: Iterable[str]) -> list[Holder]:
         wanted = set(nodes)

@@ -19,8 +19,7 @@ _PAUSED = re.compile(r"nvidia-persiste|nv-hostengine|dcgm|nvsm|gpuyard|nvidia-sm
 
 
 def mig_devices(facts: Facts, gpu: Gpu) -> list[str] | None:
-    if (listing := facts.output("nvidia-smi-list")) and gpu.view.uuid:
-        block = listing.partition(gpu.view.uuid)[2].partition("\nGPU ")[0]
+    if (block := facts.listed_under(gpu)) is not None:
         return sorted(re.findall(r"MIG (\S+) +Device", block))
     names = [partition.profile for partition in gpu.view.partitions]
     return None if None in names else sorted(filter(None, names))

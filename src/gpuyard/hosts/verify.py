@@ -77,7 +77,7 @@ def verify_gpus(shell: Shell, facts: Facts, own_python: str = "python3") -> list
 
 
 def _mig_uuids(facts: Facts, gpu: Gpu) -> list[str]:
-    block = (facts.output("nvidia-smi-list") or "").partition(gpu.view.uuid or "\0")[2].partition("\nGPU ")[0]
+    block = facts.listed_under(gpu) or ""
     return re.findall(r"MIG-[\w/-]+", block) or [each.uuid for each in gpu.view.partitions if each.uuid]
 
 
