@@ -25,7 +25,7 @@ def sriov_card(number):
 
 
 class Guest(SshHost):
-    def __init__(self, site, images, devices):
+    def __init__(self, site, images, devices, options=()):
         super().__init__(site, "guest")
         folder, port = site.folder, free_port()
         site.admit(self.name, port)
@@ -56,6 +56,7 @@ class Guest(SshHost):
             *("-fw_cfg", f"name=opt/site,file={folder}/site.tar", "-drive", f"file={disk},if=none,id=disk"),
             *("-netdev", f"user,id=net,restrict=on,hostfwd=tcp:127.0.0.1:{port}-:22,{web}"),
             *(word for device in devices for word in ("-device", device)),
+            *options,
         ]
         self._process = subprocess.Popen(command, stdin=subprocess.DEVNULL)
         until(lambda: self.boot_id() or self._process.poll() is not None, timeout_s=600)

@@ -17,6 +17,13 @@ OPENED, DENIED = "No such device or address", "Operation not permitted"
 PROBE = (
     "for n in 0 1 ctl; do cat /opt/box/dev/nvidia$n 2>&1 | sed 's/.*: //'; done; echo $SGE_HGR_gpu $(id -un)"
 )
+TWO_NUMA_NODES = ["-smp", "2,sockets=2"]
+for node in range(2):
+    TWO_NUMA_NODES += ["-object", f"memory-backend-ram,id=ram{node},size=512M"]
+    TWO_NUMA_NODES += ["-numa", f"node,nodeid={node},cpus={node},memdev=ram{node}"]
+# Both loops run on one core for the same span, and print the clock ticks that they got.
+SPIN = """taskset -pc 0 $$ > /dev/null; touch ready.$NSLOTS; until test -e go; do sleep 1; done
+until test -e stop; do :; done; cut -d' ' -f14,15 /proc/$$/stat > ticks.$NSLOTS"""
 _USED = """
 import sys, gpuyard.cli.main, gpuyard.server.main, uvicorn.protocols.http.h11_impl, anyio._backends._asyncio
 print(*{name.partition(".")[0] for name in sys.modules})
@@ -52,10 +59,11 @@ def pack_python(archive):
 
 
 def test_a_job_opens_only_its_own_gpus_keeps_to_its_memory_and_leaves_nothing(site, images, tmp_path):
-    guest = Guest(site, images, [])
+    guest = Guest(site, images, [], TWO_NUMA_NODES)
     box = FakeMachine(tmp_path / "box", real_nodes=True)
     for bus in range(2):
         box.nvidia(f"0000:1{bus}:00.0", "1eb8", "Tesla T4", 15360)
+        (box.root / f"sys/bus/pci/devices/0000:1{bus}:00.0/numa_node").write_text(f"{bus}\n")
     for node in (box.root / "dev").iterdir():
         node.chmod(0o666)
     subprocess.run(["tar", "-cf", site.folder / "www/box.tar", "-C", tmp_path, "box"], check=True)
@@ -79,6 +87,20 @@ def test_a_job_opens_only_its_own_gpus_keeps_to_its_memory_and_leaves_nothing(si
         script += f"rm -f out; qsub -sync y -j y -o out -l gpu={gpus} probe > /dev/null"
         return as_admin(f"{script}; cat out").splitlines()
 
+    def cores(options):
+        script = f"rm -f out; echo 'grep Cpus_allowed_list /proc/self/status' | qsub -sync y -o out {options}"
+        return as_admin(f"{script} > /dev/null; cat out").split()[1]
+
+    def check_processor_shares():
+        assert [cores("-l gpu=1"), cores("-l gpu=1 -pe smp 3"), cores("-l gpu=0")] == ["0", "0-1", "0-1"]
+        as_admin(f"rm -f ready.* ticks.* go stop; cat > spin << 'EOF'\n{SPIN}\nEOF")
+        as_admin("qsub -pe smp 1 spin; qsub -pe smp 3 spin")
+        until(lambda: len(as_admin("ls ready.* 2> /dev/null || :").split()) == 2, 120)
+        as_admin("touch go; sleep 20; touch stop")
+        until(lambda: not as_admin("qstat"), 120)
+        one, three = (sum(map(int, as_admin(f"cat ticks.{slots}").split())) for slots in (1, 3))
+        assert 2 < three / one < 4
+
     await_server()
     assert guest.sh("stat -fc %T /sys/fs/cgroup") == "cgroup2fs\n"
     as_admin(
@@ -100,8 +122,13 @@ def test_a_job_opens_only_its_own_gpus_keeps_to_its_memory_and_leaves_nothing(si
         lambda: not guest.sh("ls -d /proc/$(cat ~admin/daemon) /sys/fs/cgroup/gpuyard/*/ 2> /dev/null || :")
     )
 
-    version_1 = "mount -t tmpfs none /sys/fs/cgroup; mkdir /sys/fs/cgroup/devices; "
-    version_1 += "mount -t cgroup -o devices none /sys/fs/cgroup/devices; exec gpuyard serve --system"
-    guest.sh(f"systemctl stop gpuyard; systemd-run -q unshare -m sh -ec '{version_1}'")
+    check_processor_shares()
+
+    # The kernel can't move a controller to version 1 while version 2 has used it.
+    guest.sh("sed -i 's/keep=me/systemd.unified_cgroup_hierarchy=0/' /boot/grub/grub.cfg")
+    guest.reboot()
+    guest.sh("systemctl set-environment GPUYARD_SNAPSHOT=/opt/box; systemctl start gpuyard")
     await_server()
+    assert guest.sh("stat -fc %T /sys/fs/cgroup/cpuset") == "cgroupfs\n"
     assert probe(1) == [OPENED, DENIED, OPENED, "0 admin"]
+    check_processor_shares()

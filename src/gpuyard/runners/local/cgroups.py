@@ -1,10 +1,11 @@
-"""A cgroup for each attempt: it keeps the job off other GPUs, limits its memory, and loses no process.
+"""A cgroup for each attempt: it keeps the job off other GPUs, gives it its share, and loses no process.
 
 The groups are outside the service's own, so that restarting the service leaves them alone.
 """
 
 import ctypes
 import hashlib
+import logging
 import os
 import signal
 import struct
@@ -15,38 +16,64 @@ from pathlib import Path
 from gpuyard.common.retry import Retrier
 from gpuyard.common.units import MIB
 
+log = logging.getLogger(__name__)
+
 _MOUNT = Path("/sys/fs/cgroup")
 _BPF_CALLS = {"x86_64": 321, "aarch64": 280, "riscv64": 280, "ppc64le": 361}
 _PROG_LOAD, _PROG_ATTACH = 5, 8
 _PROG_TYPE_CGROUP_DEVICE, _ATTACH_CGROUP_DEVICE, _ALLOW_MULTI, _CHARACTER_DEVICE = 15, 6, 2, 2
 _LOAD_WORD, _AND, _MOVE, _JUMP_UNLESS, _EXIT = 0x61, 0x57, 0xB7, 0x55, 0x95
 _EMPTYING_S = 1.0
+_WEIGHT_PER_SLOT, _MOST_WEIGHT = 10, 10_000
 
 
 class Cgroups:
-    def __init__(self, root: Path, is_v2: bool) -> None:
-        self._root, self._is_v2 = root, is_v2
-        root.mkdir(mode=0o755, exist_ok=True)
-        self.limits_memory = is_v2 and "memory" in (_MOUNT / "cgroup.controllers").read_text().split()
+    def __init__(self, mount: Path = _MOUNT) -> None:
+        self._is_v2 = (mount / "cgroup.controllers").exists()
+        self._root = mount / ("gpuyard" if self._is_v2 else "devices/gpuyard")
+        self._root.mkdir(mode=0o755, exist_ok=True)
+        self.limits_memory = self._is_v2 and "memory" in (mount / "cgroup.controllers").read_text().split()
         if self.limits_memory:
-            for folder in (_MOUNT, root):
-                (folder / "cgroup.subtree_control").write_text("+memory")
+            self._enable(mount, "memory")
+        self._cpu_roots: dict[str, Path] = {}
+        for controller in ("cpu", "cpuset"):
+            try:
+                self._cpu_roots[controller] = self._enable(mount, controller)
+            except OSError as error:
+                # For example, the kernel refuses `cpu` while real-time processes run.
+                log.warning("the cgroup controller %s can't be used for jobs: %s", controller, error.strerror)
 
-    @classmethod
-    def find(cls) -> "Cgroups":
-        is_v2 = (_MOUNT / "cgroup.controllers").exists()
-        return cls(_MOUNT / ("gpuyard" if is_v2 else "devices/gpuyard"), is_v2)
+    def _enable(self, mount: Path, controller: str) -> Path:
+        """Return the parent of the attempts' groups for this controller."""
+        if self._is_v2:
+            for folder in (mount, self._root):
+                (folder / "cgroup.subtree_control").write_text(f"+{controller}")
+            return self._root
+        root = mount / controller / "gpuyard"
+        root.mkdir(mode=0o755, exist_ok=True)
+        if controller == "cpuset":
+            _inherit(root, "cpuset.cpus", "cpuset.mems")
+        return root
 
-    def _folder(self, nonce: str) -> Path:
+    def _folder(self, nonce: str, root: Path | None = None) -> Path:
         # Every user can list these, and the nonce must stay unknown until the job's folder in /tmp exists.
-        return self._root / hashlib.sha256(nonce.encode()).hexdigest()[:16]
+        return (root or self._root) / hashlib.sha256(nonce.encode()).hexdigest()[:16]
 
-    def create(self, nonce: str, denied: Collection[int], memory_mib: int) -> str:
-        """Make a group that may not open the `denied` devices. Returns the file through which to join it."""
-        folder = self._folder(nonce)
-        folder.mkdir()
-        # Programs read their own limits here.
-        folder.chmod(0o755)
+    def create(
+        self, nonce: str, denied: Collection[int], memory_mib: int, slots: int, cores: Collection[int] | None
+    ) -> list[str]:
+        """Make groups that may not open the `denied` devices. Returns the files by which to join them."""
+        folders: list[Path] = []
+
+        def group(root: Path) -> Path:
+            if (folder := self._folder(nonce, root)) not in folders:
+                folder.mkdir()
+                # Programs read their own limits here.
+                folder.chmod(0o755)
+                folders.append(folder)
+            return folder
+
+        folder = group(self._root)
         if not self._is_v2:
             for device in denied:
                 (folder / "devices.deny").write_text(f"c {os.major(device)}:{os.minor(device)} rwm")
@@ -57,7 +84,15 @@ class Cgroups:
             (folder / "memory.oom.group").write_text("1")
             if (folder / "memory.swap.max").exists():
                 (folder / "memory.swap.max").write_text("0")
-        return str(folder / "cgroup.procs")
+        if root := self._cpu_roots.get("cpu"):
+            weight = min(max(slots, 1) * _WEIGHT_PER_SLOT, _MOST_WEIGHT)
+            name, weight = ("cpu.weight", weight) if self._is_v2 else ("cpu.shares", 10 * weight)
+            (group(root) / name).write_text(str(weight))
+        if cores and (root := self._cpu_roots.get("cpuset")):
+            (group(root) / "cpuset.cpus").write_text(",".join(map(str, sorted(cores))))
+            if not self._is_v2:
+                _inherit(group(root), "cpuset.mems")
+        return [str(each / "cgroup.procs") for each in folders]
 
     def ran_out_of_memory(self, nonce: str) -> bool:
         try:
@@ -67,16 +102,26 @@ class Cgroups:
         return events["oom_kill"] != "0"
 
     def remove(self, nonce: str) -> None:
-        """Kill what is left in the group, and remove it. It is empty unless the shepherd has died."""
-        folder = self._folder(nonce)
-        for _ in Retrier(_EMPTYING_S, first_pause_s=0.001):
-            with suppress(OSError):
-                for pid in (folder / "cgroup.procs").read_text().split():
-                    with suppress(ProcessLookupError):
-                        os.kill(int(pid), signal.SIGKILL)
-                folder.rmdir()
-            if not folder.exists():
-                return
+        """Kill what is left in the groups, and remove them. They are empty unless the shepherd has died."""
+        for root in dict.fromkeys((self._root, *self._cpu_roots.values())):
+            _remove(self._folder(nonce, root))
+
+
+def _inherit(folder: Path, *names: str) -> None:
+    """With cgroup v1, a new cpuset has neither cores nor memory."""
+    for name in names:
+        (folder / name).write_text((folder.parent / name).read_text())
+
+
+def _remove(folder: Path) -> None:
+    for _ in Retrier(_EMPTYING_S, first_pause_s=0.001):
+        with suppress(OSError):
+            for pid in (folder / "cgroup.procs").read_text().split():
+                with suppress(ProcessLookupError):
+                    os.kill(int(pid), signal.SIGKILL)
+            folder.rmdir()
+        if not folder.exists():
+            return
 
 
 def _device_filter(denied: Collection[int]) -> bytes:

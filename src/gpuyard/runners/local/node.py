@@ -22,6 +22,7 @@ from gpuyard.hardware.inventory import Gpu, Partition
 from gpuyard.hardware.source import scan
 from gpuyard.health.faults import DISABLED
 from gpuyard.health.monitor import HealthMonitor
+from gpuyard.runners.local.cores import cores_by_numa_node
 from gpuyard.runners.local.details import card_details, machine_load, memory_bytes
 from gpuyard.runners.local.gpu_locks import GpuLocks
 from gpuyard.runners.local.occupancy import SLOW_S, VALID_S, Occupancy
@@ -118,6 +119,7 @@ class LocalNode:
         self.dev_folder, self.gpus = found.dev_folder, self._health.gpus
         units = [unit for gpu in self.gpus for unit in _units(gpu)]
         self.units = {gpu.id: gpu for gpu, _ in units}
+        self.cores = cores_by_numa_node(os.sched_getaffinity(0))
         slots = self._slots or config.slots or len(os.sched_getaffinity(0))
         memory_mib = config.memory_mib or memory_bytes()["MemTotal"] // MIB
         cards = tuple(_card(*unit) for unit in units)

@@ -33,6 +33,7 @@ from gpuyard.runners.local.cgroups import Cgroups
 from gpuyard.runners.local.command_socket import CommandSocket
 from gpuyard.runners.local.confinement import CONFINED_VARIABLE, Confiner, other_gpus_nodes
 from gpuyard.runners.local.containers import find_podman
+from gpuyard.runners.local.cores import near_cores
 from gpuyard.runners.local.foreign_use import find_foreign_use
 from gpuyard.runners.local.input_fifo import write_frames
 from gpuyard.runners.local.job_commands import ShepherdCommands
@@ -66,7 +67,7 @@ class LocalRunner(ShepherdCommands):
         self._boot_id = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         self._root, self._cgroups = home.spool, None
         try:
-            self._cgroups = Cgroups.find() if home.is_system and config.cgroups else None
+            self._cgroups = Cgroups() if home.is_system and config.cgroups else None
         except OSError as error:
             raise GpuyardError(
                 f"jobs can't be confined to their GPUs, because cgroups can't be made ({error}); "
@@ -241,7 +242,10 @@ class LocalRunner(ShepherdCommands):
             request["confinement"] = plan
             request["environment"][CONFINED_VARIABLE] = str(machine.dev_folder)
         if self._cgroups:
-            request["cgroup"] = self._cgroups.create(attempt.nonce, denied, request["memory_mib"])
+            grant = attempt.allocation.grants[0]
+            cores = near_cores(grant, machine.units, machine.cores, machine.shape.slots)
+            limits = request["memory_mib"], grant.slots, cores
+            request["cgroups"] = self._cgroups.create(attempt.nonce, denied, *limits)
             if self._cgroups.limits_memory:
                 request["memory_mib"] = 0
         if os.access(spool.folder, os.F_OK):

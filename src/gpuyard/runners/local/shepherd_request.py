@@ -93,7 +93,7 @@ def build_request(
         "cleanup": cleanup,
         "environment": environment,
         "user": None if user.uid == os.geteuid() else (user.uid, user.gid, user.gids),
-        "cgroup": None,
+        "cgroups": [],
         "confinement": None,
         "folder": task.folder,
         "umask": launch.umask,

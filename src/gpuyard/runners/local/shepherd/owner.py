@@ -28,8 +28,8 @@ def set_limits(request: ShepherdRequest) -> None:
 def drop_privileges(request: ShepherdRequest) -> None:
     """Join the job's cgroup and become its owner. Nothing that the owner wrote takes effect before this."""
     os.setsid()
-    if request["cgroup"]:
-        write_file(request["cgroup"], "0", 0)
+    for members in request["cgroups"]:
+        write_file(members, "0", 0)
     if request["user"]:
         uid, gid, groups = request["user"]
         os.setgroups(groups)

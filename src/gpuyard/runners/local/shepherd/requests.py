@@ -41,7 +41,7 @@ class ShepherdRequest(TypedDict):
     """A command that runs after the job has failed or was cancelled."""
     environment: dict[str, str]
     user: tuple[int, int, list[int]] | None
-    cgroup: str | None
+    cgroups: Sequence[str]
     confinement: Confinement | None
     folder: str
     umask: int
