@@ -52,6 +52,10 @@ CREATE TABLE task (
         PRIMARY KEY (job, number)
     ) WITHOUT ROWID;
 INSERT INTO "task" VALUES(1,1,'failed',NULL);
+CREATE TABLE reservation (
+    id INTEGER PRIMARY KEY, nodes TEXT NOT NULL, starts_at REAL NOT NULL, ends_at REAL NOT NULL, users TEXT NOT NULL,
+    projects TEXT NOT NULL, reason TEXT NOT NULL, manager TEXT NOT NULL
+);
 CREATE TABLE token (
         id INTEGER PRIMARY KEY AUTOINCREMENT,
         user TEXT NOT NULL,

@@ -15,6 +15,7 @@ from gpuyard.scheduler.cycle import Carryover, Cycle
 from gpuyard.scheduler.nodes import Card, Node, Shape
 from gpuyard.scheduler.policy import Ledger, Policy, Quota
 from gpuyard.scheduler.schedule import Decision, schedule
+from gpuyard.scheduler.windows import Window
 from tests.scheduler.made_up import cluster_of, decide, job_class, occupy, started
 
 QUOTAS = [
@@ -78,7 +79,7 @@ def random_class(dice, users):
     return job_class(runtime_s=dice.choice([None, 50, dice.randint(10, 300)]), **kind, **who)
 
 
-@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize("seed", range(22))
 def test_decisions_are_those_of_considering_every_class_in_turn(seed):
     dice, ledger, tasks, seen = random.Random(seed), Ledger(), {}, Counter()
     cluster, backlog, carryover = random_cluster(dice), Backlog(tasks.__getitem__), Carryover()
@@ -89,6 +90,9 @@ def test_decisions_are_those_of_considering_every_class_in_turn(seed):
         ledger.run_times.learn(job_class(1, runtime_s=dice.choice([None, 1000])), 20)
         ledger.run_times.learn(job_class(1, "bob"), 5)
     users = ["alice", "bob", "carol"][: dice.randint(1, 3)]
+    if seed >= 16:
+        cluster.windows[1] = Window(1, frozenset({"n0", "n1"}), 100, 160)
+        cluster.windows[2] = Window(2, frozenset({"n1", "n2", "n3"}), 170, 200, frozenset({"alice"}))
     for now in range(0, 240, 20):
         for job in range(len(tasks) + 1, len(tasks) + (8 if now else 50)):
             tasks[job] = [TaskId(job, number) for number in range(dice.choice([1, 1, 1, 3]))]
@@ -104,6 +108,8 @@ def test_decisions_are_those_of_considering_every_class_in_turn(seed):
         carryover = decision.carryover
         assert carryover.nominated_task == plain.carryover.nominated_task
         for start in decision.starts:
+            crossed = cluster.windows_against(start.scheduling_class.account, now, start.end)
+            assert not any(grant.node in each.nodes for each in crossed for grant in start.grants)
             cluster.add(start)
             tasks[start.task.job].remove(start.task)
             if not tasks[start.task.job]:

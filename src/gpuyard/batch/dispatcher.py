@@ -33,6 +33,7 @@ from gpuyard.batch.state.events import (
     NodeRemoved,
     NodeStateSet,
     TimePassed,
+    WindowSet,
 )
 from gpuyard.batch.state.job import Job
 from gpuyard.batch.state.transitions import JobState
@@ -172,6 +173,8 @@ class Dispatcher:
         state.cluster.set_pools(self.config.counts(per_host=False))
         for setting in self.store.history.node_states():
             state.apply(replace(setting, node=current_name(setting.node)), now)
+        for window in self.store.windows.current(now):
+            state.apply(WindowSet(replace(window, nodes=frozenset(map(current_name, window.nodes)))), now)
         return state
 
     def _read_ledger(self) -> Ledger:

@@ -3,7 +3,15 @@
 from typing import Literal, NamedTuple
 
 UnavailableKind = Literal[
-    "drained", "queue_disabled", "maintenance", "not_ready", "planned", "gpu_fault", "gpu_disabled", "in_use"
+    "drained",
+    "queue_disabled",
+    "maintenance",
+    "window",
+    "not_ready",
+    "planned",
+    "gpu_fault",
+    "gpu_disabled",
+    "in_use",
 ]
 """A `planned` node is one that an autoscaler could add. GPUs that are `in_use` are held outside the queue."""
 

@@ -11,6 +11,7 @@ from gpuyard.jobs.types import WHOLE, ResourceRequest, TaskId
 from gpuyard.scheduler.nodes import GLOBAL, SLOTS, Amounts, Capacity, Grant, Node, Shape
 from gpuyard.scheduler.packing import LearningPacker, Packer, changed
 from gpuyard.scheduler.placement import Allowed, Hosts, fits, place
+from gpuyard.scheduler.windows import Window
 
 _MOST_REMEMBERED_REQUESTS = 10_000
 _MOST_REMEMBERED_HOSTS = 64
@@ -114,8 +115,9 @@ class Cluster:
         self.limited: dict[object, list[Allocation]] = {}
         """Those of them that have an end, in the same order, by the kind of task whose limits are alike."""
         self.loads: dict[Account, AccountUsage] = {}
+        self.windows: dict[int, Window] = {}
         self._idle_places: dict[ResourceRequest, tuple[Grant, ...] | None] = {}
-        self._allowed: dict[tuple[Hosts, str], Allowed] = {}
+        self._allowed: dict[tuple[Hosts, str, tuple[Window, ...]], Allowed] = {}
         self._holdings: dict[TaskId, Holding] = {}
         self._could_run: dict[tuple[ResourceRequest, Allowed], bool] = {}
         self._allocations: dict[TaskId, Allocation] = {}
@@ -131,6 +133,7 @@ class Cluster:
 
     def copy(self) -> "Cluster":
         copy = Cluster(self.nodes.values())
+        copy.windows = self.windows.copy()
         for allocation in self.by_end:
             copy.add(allocation)
         return copy
@@ -162,14 +165,35 @@ class Cluster:
         for capacity in (self.idle, self.available, self.capacity):
             capacity.put(name, None)
 
-    def allowed(self, hosts: Hosts, queue: str) -> Allowed:
-        """Return a test of whether a node matches the patterns and is open to the queue. It remembers."""
-        if not (test := self._allowed.get((hosts, queue))):
+    def windows_against(self, account: Account, start: float, end: float) -> tuple[Window, ...]:
+        """Return the windows that keep the account's tasks off their nodes at some time in this span."""
+        return tuple(
+            each
+            for each in self.windows.values()
+            if each.overlaps(start, end) and not each.admits(account.user, account.project)
+        )
+
+    def current_windows(self, now: float) -> list[Window]:
+        """Return the windows that have not ended, the earliest first."""
+        return sorted((each for each in self.windows.values() if each.end > now), key=lambda each: each.start)
+
+    def next_window_end(self, now: float) -> float:
+        return min((each.end for each in self.windows.values() if each.end > now), default=math.inf)
+
+    def allowed(self, hosts: Hosts, queue: str, windows: tuple[Window, ...] = ()) -> Allowed:
+        """Return a test of whether a node matches, is open to the queue and is in no window. It remembers."""
+        if not (test := self._allowed.get((hosts, queue, windows))):
             if len(self._allowed) > _MOST_REMEMBERED_HOSTS:
                 self._allowed.clear()
             nodes = self.nodes
-            test = self._allowed[hosts, queue] = cache(
-                lambda name: name in nodes and not nodes[name].closure(queue) and hosts.match(name)
+            kept = {node for each in windows for node in each.nodes}
+            test = self._allowed[hosts, queue, windows] = cache(
+                lambda name: (
+                    name in nodes
+                    and name not in kept
+                    and not nodes[name].closure(queue)
+                    and hosts.match(name)
+                )
             )
         return test
 

@@ -10,13 +10,14 @@ import math
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from itertools import count
 from operator import le
 from typing import NamedTuple
 
 from gpuyard.jobs.types import ResourceRequest, TaskId
 from gpuyard.scheduler.backlog import Backlog, Block, Size, WaitingTasks, group_key
-from gpuyard.scheduler.cluster import Allocation, Cluster, SchedulingClass
+from gpuyard.scheduler.cluster import Account, Allocation, Cluster, SchedulingClass
 from gpuyard.scheduler.nodes import FreeResources, Grant
 from gpuyard.scheduler.placement import Allowed, Hosts, fits, place, still_fits
 from gpuyard.scheduler.policy import Ledger, Policy
@@ -24,6 +25,7 @@ from gpuyard.scheduler.preemption import choose_victims
 from gpuyard.scheduler.quotas import QuotaCharge, QuotaExcess, QuotaUsage
 from gpuyard.scheduler.reservations import Applicant, Timeline
 from gpuyard.scheduler.shares import FairShare, Turn
+from gpuyard.scheduler.windows import Window
 
 _LEAST_PAUSE_S = 1
 
@@ -61,8 +63,8 @@ class Cycle:
         """The turn at which each of those classes had a task that could not start."""
         self.quota_excesses: dict[SchedulingClass, QuotaExcess] = {}
         self.reserved_since: dict[TaskId, float] = {}
-        self.next_cycle_at = math.inf
-        """When a task may first be lent resources that it was refused now, if nothing else happens."""
+        self.next_cycle_at = cluster.next_window_end(now) if self.backlog else math.inf
+        """When a task may first get resources that it was refused now, if nothing else happens."""
         self._policy, self._run_times = policy, ledger.run_times
         self._nominated_task, self._earlier_reservations = carryover or Carryover()
         self._unplaced: deque[tuple[TaskId, SchedulingClass, Allowed, Turn]] = deque()
@@ -71,7 +73,7 @@ class Cycle:
         self._fair_share = FairShare(cluster, policy, ledger, now) if has_several_users else None
         self._heap: list[tuple[Turn, int, SchedulingClass, TaskId | Block]] = []
         self._tiebreaker = count()
-        self._too_large: dict[tuple[ResourceRequest, str], list[Size]] = {}
+        self._too_large: dict[tuple[ResourceRequest, Allowed], list[Size]] = {}
 
     @property
     def carryover(self) -> Carryover:
@@ -79,8 +81,19 @@ class Cycle:
         is_nominated = first == self._nominated_task or (kept and kept[0].keeps_idle)
         return Carryover(first if is_nominated else None, self.reserved_since)
 
-    def allowed(self, request: ResourceRequest, queue: str) -> Allowed:
-        return self.cluster.allowed(Hosts.of(request), queue)
+    def allowed(self, scheduling_class: SchedulingClass, start: float | None = None) -> Allowed:
+        """Return the test of the nodes that a task may have if it starts then, which by default is now."""
+        request, account = scheduling_class[:2]
+        start = self._now if start is None else start
+        return self._allowed_until(request, account, start, start + (request.runtime_s or math.inf))
+
+    def _allowed_until(self, request: ResourceRequest, account: Account, start: float, end: float) -> Allowed:
+        windows = self.cluster.windows_against(account, start, end) if self.cluster.windows else ()
+        return self.cluster.allowed(Hosts.of(request), account.queue, windows)
+
+    def windows_against(self, scheduling_class: SchedulingClass) -> tuple[Window, ...]:
+        request, account = scheduling_class[:2]
+        return self.cluster.windows_against(account, self._now, self.end_of(request))
 
     def turn(self, scheduling_class: SchedulingClass, job: int, is_nominated: bool = False) -> Turn:
         return Turn(-scheduling_class.priority, not is_nominated, self._rank(scheduling_class), job)
@@ -138,9 +151,7 @@ class Cycle:
             if isinstance(item, Block):
                 if not self._lacks_room(item):
                     return False
-            elif self._has_room(
-                each.request, self.allowed(each.request, each.account.queue), self.applicant(each)
-            ):
+            elif self._has_room(each.request, self.allowed(each), self.applicant(each)):
                 return False
         return True
 
@@ -181,7 +192,7 @@ class Cycle:
         """Return whether it would change nothing to consider the block's classes."""
         group, (least, most) = block.group, block.bounds()
         account, request = group.key.account, group.request((*least[:-1], None))
-        allowed = self.allowed(request, account.queue)
+        allowed = self._allowed_until(request, account, self._now, self._now + least[-1])
         if self._policy.quotas:
             charge = QuotaCharge.least(group.request(least))
             if self.quotas.could_queue(account, charge, QuotaCharge.least(group.request(most))):
@@ -196,13 +207,13 @@ class Cycle:
         """Return whether none of the block's classes could start beside the reservations so far."""
         group, (least, most) = block.group, block.bounds()
         account, request = group.key.account, group.request((*least[:-1], None))
-        end, allowed = self._now + least[-1], self.allowed(request, account.queue)
+        allowed = self._allowed_until(request, account, self._now, end := self._now + least[-1])
         guess_s = self._guess_s(group.key, least[-1])
         if most[-1] == math.inf:
             # A task without a limit may be guessed to be shorter than those that have one.
             guess_s = min(guess_s, self._guess_s(group.key, math.inf))
         applicant, least = Applicant(end, guess_s, group.key.priority), (*least, guess_s, -group.key.priority)
-        too_large = self._too_large.setdefault((group.key.request, account.queue), [])
+        too_large = self._too_large.setdefault((group.key.request, allowed), [])
         if any(all(map(le, size, least)) for size in too_large):
             return True
         if self._has_room(request, allowed, applicant, group.key.request):
@@ -265,7 +276,7 @@ class Cycle:
     def consider(self, task: TaskId, scheduling_class: SchedulingClass, turn: Turn) -> bool:
         """Start the task and return True, or else keep what it needs from later tasks."""
         request, account = scheduling_class.request, scheduling_class.account
-        allowed, excess = self.allowed(request, account.queue), None
+        allowed, excess = self.allowed(scheduling_class), None
         if self._policy.quotas:
             excess = self.quotas.excess(account, QuotaCharge.least(request), self.end_of(request))
         outcome = excess or self._allocate(task, scheduling_class, allowed)
@@ -326,6 +337,10 @@ class Cycle:
     def _reserve(self, task: TaskId, scheduling_class: SchedulingClass, allowed: Allowed, turn: Turn) -> None:
         self.reserved_since[task] = self._earlier_reservations.get(task, self._now)
         self._unplaced.append((task, scheduling_class, allowed, turn))
+        # Once it could no longer end before a window, the room that is kept for it there is free for others.
+        for window in self.cluster.windows.values():
+            if (spare_s := window.start - self.end_of(scheduling_class.request)) >= 0:
+                self.next_cycle_at = min(self.next_cycle_at, self._now + spare_s + _LEAST_PAUSE_S)
         # Quotas, preemption and the choice of the nominated task depend on its place too.
         is_first = len(self.reserved_since) == 1 and task != self._nominated_task
         could_be_nominated = is_first and self.timeline.has_some_of(scheduling_class.request)
@@ -348,7 +363,9 @@ class Cycle:
         if self._policy.preempt:
             running = self.cluster.by_end
             victims = choose_victims(scheduling_class, allowed, timeline.planned(), running, self.evictions)
-        allocation = timeline.reserve(task, scheduling_class, allowed, turn, since, victims)
+        allocation = timeline.reserve(
+            task, scheduling_class, partial(self.allowed, scheduling_class), turn, since, victims
+        )
         if allocation and (victims or self._policy.quotas):
             charge = QuotaCharge.of(allocation)
             # Its quota may turn out too small for as many hosts as it would get.

@@ -109,9 +109,9 @@ def _run_ahead(state: QueueState, end_of: Callable[[Allocation], float]) -> _Out
                 del queues[start.scheduling_class]
         if decision.evictions:
             endings = sorted((now if task in decision.evictions else end, task) for end, task in endings)
-        if not endings or math.isinf(endings[0][0]):
+        if math.isinf(later := min(endings[0][0] if endings else math.inf, cluster.next_window_end(now))):
             return _Outlook(starts, {})
-        now = max(now, endings[0][0])
+        now = max(now, later)
         while endings and endings[0][0] <= now:
             ended = cluster.remove(heapq.heappop(endings)[1])
             ran_s = now - ended.start

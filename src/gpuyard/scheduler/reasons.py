@@ -6,7 +6,6 @@ from functools import lru_cache
 from typing import Literal, NamedTuple
 
 from gpuyard.common.text import counted
-from gpuyard.jobs.types import ResourceRequest
 from gpuyard.scheduler.availability import Unavailability
 from gpuyard.scheduler.cluster import SchedulingClass
 from gpuyard.scheduler.cycle import Cycle
@@ -55,7 +54,7 @@ class PendingReasons:
 
     def find(self, pending: SchedulingClass) -> PendingReason:
         cycle, request, account = self._cycle, pending.request, pending.account
-        allowed, least = cycle.allowed(request, account.queue), Need.least(request)
+        allowed, least = cycle.allowed(pending), Need.least(request)
         counts = self._count(pending)
         causes: tuple[Unavailability, ...] = ()
         for shape, unavailable in counts.unavailable.items():
@@ -92,7 +91,7 @@ class PendingReasons:
     def _blocking_job(self, pending: SchedulingClass) -> int | None:
         """If the task would fit but for the reservations, return the job of the first that is in its way."""
         cycle, request = self._cycle, pending.request
-        turn, allowed = cycle.turn_of(pending), cycle.allowed(request, pending.account.queue)
+        turn, allowed = cycle.turn_of(pending), cycle.allowed(pending)
         for reservation in cycle.timeline.in_the_way(cycle.applicant(pending)):
             if reservation.turn < turn and any(self._spare(pending, reservation)):
                 return reservation.turn.job if fits(request, self._present, allowed) else None
@@ -101,7 +100,7 @@ class PendingReasons:
     def _spare(self, pending: SchedulingClass, reservation: Reservation) -> Iterator[FreeResources]:
         """Yield what a reservation leaves of the nodes and cluster-wide resources that suit a task."""
         request, least = pending.request, Need.least(pending.request)
-        allowed = self._cycle.allowed(request, pending.account.queue)
+        allowed = self._cycle.allowed(pending)
         for node, spare in reservation.spare.items():
             free = self._present.free[node]
             is_shared = node == GLOBAL and any(name in free.shape.counted for name, _ in request.counted)
@@ -122,7 +121,7 @@ class PendingReasons:
                 total = max((free.shape.counted[name] for free in holders), default=0)
                 return f"needs {count} of {name}; {max(0, idle)} of {total} free"
         if request.exclusive:
-            states = self._present.count_states(self._cycle.allowed(request, pending.account.queue))
+            states = self._present.count_states(self._cycle.allowed(pending))
             suitable = [
                 (free, count) for free, count in states if room(free.shape.idle, request) >= least.slots
             ]
@@ -151,13 +150,20 @@ class PendingReasons:
     def _count(self, pending: SchedulingClass) -> _Counts:
         request, queue = pending.request, pending.account.queue
         suitable = tuple(free.shape.suitable(request) for free in self._cluster.idle.groups)
-        key = Hosts.of(request), queue, request.gpu_share, Need.least(request).cards, suitable
+        key = (
+            Hosts.of(request),
+            queue,
+            self._cycle.windows_against(pending),
+            request.gpu_share,
+            Need.least(request).cards,
+            suitable,
+        )
         if key not in self._counts:
-            self._counts[key] = self._count_afresh(request, queue)
+            self._counts[key] = self._count_afresh(pending)
         return self._counts[key]
 
-    def _count_afresh(self, request: ResourceRequest, queue: str) -> _Counts:
-        states = self._present.count_states(self._cycle.allowed(request, queue))
+    def _count_afresh(self, pending: SchedulingClass) -> _Counts:
+        request, states = pending.request, self._present.count_states(self._cycle.allowed(pending))
         cards, needed = Counter[bool](), Need.least(request).cards
         for free, count in states:
             for group in free.shape.suitable(request):
@@ -170,19 +176,20 @@ class PendingReasons:
             total = sum(free.shape.idle.amounts[at] * count for free, count in with_gpus)
             tallies[at] = f"{idle} of {total} free"
         most_memory = max((max(0, free.amounts[MEMORY]) for free, _ in with_gpus), default=0)
-        is_every_node, unavailable = len(with_gpus) == len(states), self._unavailable(request, queue)
+        is_every_node, unavailable = len(with_gpus) == len(states), self._unavailable(pending)
         return _Counts(
             cards[True], cards.total(), with_gpus, most_memory, tallies, is_every_node, unavailable
         )
 
-    def _unavailable(self, request: ResourceRequest, queue: str) -> dict[Shape, list[Unavailability]]:
+    def _unavailable(self, pending: SchedulingClass) -> dict[Shape, list[Unavailability]]:
         """Return what closes the hosts that the request may use, or withholds the cards that suit it."""
         found: dict[Shape, list[Unavailability]] = {}
+        request, kept = pending.request, self._kept_nodes(pending)
         for node in self._cluster.nodes.values():
-            if not node.unavailable or not Hosts.of(request).match(node.name):
+            if not (node.unavailable or node.name in kept) or not Hosts.of(request).match(node.name):
                 continue
             causes = found.setdefault(node.shape, [])
-            if closure := node.closure(queue):
+            if closure := node.closure(pending.account.queue) or kept.get(node.name):
                 causes.append(closure)
             elif request.gpus:
                 suitable = [node.shape.cards[at].id for group in node.shape.suitable(request) for at in group]
@@ -190,6 +197,14 @@ class PendingReasons:
                     node.withheld[gpu]._replace(gpus=(gpu,)) for gpu in suitable if gpu in node.withheld
                 ]
         return found
+
+    def _kept_nodes(self, pending: SchedulingClass) -> dict[str, Unavailability]:
+        """Return the nodes on which the task would run into a window, each with the earliest."""
+        kept: dict[str, Unavailability] = {}
+        for window in sorted(self._cycle.windows_against(pending), key=lambda each: -each.start):
+            text = f"it would run into {window}; only a job whose time limit ends before that can start there"
+            kept |= {node: Unavailability(node, "window", window.manager, text) for node in window.nodes}
+        return kept
 
 
 @lru_cache(maxsize=256)

@@ -4,7 +4,7 @@ import heapq
 import math
 from bisect import insort
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import compress, islice
@@ -122,7 +122,7 @@ class Timeline:
         self,
         task: TaskId,
         scheduling_class: SchedulingClass,
-        allowed: Allowed,
+        allowed_at: Callable[[float], Allowed],
         turn: Turn,
         since: float,
         victims: Iterable[Allocation],
@@ -131,7 +131,7 @@ class Timeline:
 
         `since` is when the task first got a reservation.
         """
-        planned, request = self.planned(), scheduling_class.request
+        planned, request, allowed = self.planned(), scheduling_class.request, allowed_at(self._now)
         room_on, least = rooms(request), Need.least(request).slots
         future: dict[str, FreeResources] = {}
         useful: dict[str, FreeResources] = {}
@@ -151,8 +151,9 @@ class Timeline:
                     slots += room_on[free] - room_on[before]
             if not is_better or (request.multi_host and slots < request.slots):
                 continue
-            if grants := place(request, others, allowed, useful):
-                allocation = Allocation.at(max(time, self._now), task, scheduling_class, grants)
+            start = max(time, self._now)
+            if grants := place(request, others, allowed_at(start) if start < math.inf else allowed, useful):
+                allocation = Allocation.at(start, task, scheduling_class, grants)
                 self._keep(allocation, turn, since, future)
                 return allocation
         return None

@@ -29,6 +29,7 @@ from gpuyard.batch.views.slurm_jobs import SlurmQueries
 from gpuyard.batch.views.slurm_site import site
 from gpuyard.batch.views.tasks import TaskQueries
 from gpuyard.batch.views.usage import Period, UsageQueries
+from gpuyard.batch.window_service import WindowService
 from gpuyard.common.errors import GpuyardError
 from gpuyard.common.json_types import Json
 from gpuyard.jobs.home import Home
@@ -67,6 +68,9 @@ class AppState:
 
     def node_service_for(self, caller: Caller) -> NodeService:
         return NodeService(self._dispatcher, caller)
+
+    def window_service_for(self, caller: Caller) -> WindowService:
+        return WindowService(self._dispatcher, caller)
 
     def queries_for(self, caller: Caller) -> JobQueries:
         return JobQueries(self._dispatcher, self._forecast, caller)

@@ -24,6 +24,7 @@ from gpuyard.jobs.task_ranges import MAX_TASKS
 from gpuyard.slurm.command import SLURM_VERSION, print_error, read_options, run
 from gpuyard.slurm.details import Lines, job_lines, node_lines, partition_lines
 from gpuyard.slurm.records import MIN_JOB_AGE_S, UNKNOWN_JOB, Listing, parse_job_ids, shown_id
+from gpuyard.slurm.reservations import NO_RESERVATIONS, reservation_lines
 
 _OPTIONS = table("all,a clusters|cluster,M= details,d help,h hide local oneliner,o quiet,Q")
 _ACTIONS = ("hold", "uhold", "release", "requeue", "requeuehold", "suspend", "resume")
@@ -89,7 +90,12 @@ def _show(server: Connection, entity: str, names: str, on_one_line: bool) -> int
     if entity.startswith("host"):
         return _show_hosts(entity, names)
     if entity == "reservations":
-        print("No reservations in the system")
+        listed = server.request("GET", "/v1/reservations")["reservations"]
+        shown = [reservation_lines(each) for each in listed if names in ("", str(each["id"]))]
+        if names and not shown:
+            print(f"Reservation {printable(names)} not found")
+            return 1
+        print(_paragraphs(shown, on_one_line) or f"{NO_RESERVATIONS}\n", end="")
     elif entity.startswith("job"):
         ids = [job for job, _ in parse_job_ids([names])]
         since = 0 if ids else time.time() - MIN_JOB_AGE_S

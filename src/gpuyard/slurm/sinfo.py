@@ -31,6 +31,7 @@ from gpuyard.slurm.columns import (
 )
 from gpuyard.slurm.command import read_options, repeated, run
 from gpuyard.slurm.nodes import SHORT_STATES, free_memory_mib, gres, gres_used, node_state, used_cpus
+from gpuyard.slurm.reservations import reservation_table
 
 _OPTIONS = table("""
     all,a clusters|cluster,M= dead,d exact,e federation format,o= Format,O= hide iterate,i= list-reasons,R
@@ -139,7 +140,11 @@ def _sinfo(words: list[str]) -> int:
     if others:
         raise UsageError(f"Unrecognized option: {others[0]}; name nodes with -n, and partitions with -p", 1)
     if "reservation" in given:
-        print("No reservations in the system")
+        print(
+            reservation_table(
+                Connection.from_environment().request("GET", "/v1/reservations")["reservations"]
+            )
+        )
         return 0
     return repeated(partial(_show, given), given.get("iterate"))
 

@@ -1,6 +1,7 @@
 """Admitting a job again, after some of its options have been changed."""
 
 import math
+import time
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -16,6 +17,7 @@ from gpuyard.common.errors import ForbiddenError, RefusedError
 from gpuyard.common.json_types import Json
 from gpuyard.jobs.resource_lists import RESOURCE_FIELDS
 from gpuyard.jobs.resources import GPU_TRAITS, STANDARD_NAMES, interpret
+from gpuyard.scheduler.cluster import Allocation, Cluster
 
 
 def admit_again(job: Job, changes: Json, caller: Caller, dispatcher: Dispatcher) -> tuple[JobSpec, list[str]]:
@@ -44,7 +46,15 @@ def admit_again(job: Job, changes: Json, caller: Caller, dispatcher: Dispatcher)
         _check_running(job, spec, next(iter(changes.get("resources") or changes)), caller)
     for attempt in job.running.values() if spec.request.runtime_s != old.request.runtime_s else ():
         dispatcher.runner.check_reachable(attempt)
+        _check_windows(attempt.allocation, spec.request.runtime_s, dispatcher.state.cluster)
     return spec, warnings
+
+
+def _check_windows(running: Allocation, runtime_s: int | None, cluster: Cluster) -> None:
+    end, nodes = running.start + (runtime_s or math.inf), {grant.node for grant in running.grants}
+    for window in cluster.windows_against(running.scheduling_class.account, time.time(), end):
+        if running.end <= window.start and nodes & window.nodes:
+            raise RefusedError(f"job {running.task.job} would run into {window}; give it less time")
 
 
 def _check_running(job: Job, new: JobSpec, changed: str, caller: Caller) -> None:

@@ -12,6 +12,7 @@ from gpuyard.jobs.task_ranges import TaskSet
 from gpuyard.jobs.types import Action, Delivery, ExitResult, LaunchSpec, State, StopSignal
 from gpuyard.scheduler.cluster import Account
 from gpuyard.scheduler.nodes import Node
+from gpuyard.scheduler.windows import Window
 
 TaskState = State | Literal["error"]
 
@@ -113,13 +114,29 @@ class NodeStateSet:
 
 
 @dataclass
+class WindowSet:
+    """A manager made an advance reservation, or ended one."""
+
+    window: Window
+
+
+@dataclass
 class TimePassed:
     pass
 
 
 AttemptEvent = AttemptPreempted | AttemptDispatched | AttemptProgressed | AttemptExited | AttemptNotStarted
 NodeEvent = NodeChanged | NodeRemoved | NodeStateSet
-Event = JobsSubmitted | JobAltered | ActionRequested | AttemptStarted | AttemptEvent | NodeEvent | TimePassed
+Event = (
+    JobsSubmitted
+    | JobAltered
+    | ActionRequested
+    | AttemptStarted
+    | AttemptEvent
+    | NodeEvent
+    | WindowSet
+    | TimePassed
+)
 
 
 class Usage(NamedTuple):

@@ -25,6 +25,7 @@ from gpuyard.batch.state.events import (
     NodeStateSet,
     TimePassed,
     Usage,
+    WindowSet,
 )
 from gpuyard.batch.state.job import CUT_SHORT, NEVER_RAN, NO_RESULT, Job
 from gpuyard.batch.state.nodes import NodeStates
@@ -84,6 +85,9 @@ class JobState:
                 self._alter(event)
             case NodeChanged() | NodeRemoved() | NodeStateSet():
                 self.nodes.apply(event)
+            case WindowSet(window):
+                windows = self.cluster.windows | {window.id: window}
+                self.cluster.windows = {key: each for key, each in windows.items() if each.end > now}
             case _:
                 self._apply_to_attempt(event)
         return self._effects

@@ -6,7 +6,15 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 from gpuyard.batch.state.attempt import Attempt
-from gpuyard.batch.state.events import AdmittedJob, Effects, EndedAttempt, Event, JobAltered, NodeStateSet
+from gpuyard.batch.state.events import (
+    AdmittedJob,
+    Effects,
+    EndedAttempt,
+    Event,
+    JobAltered,
+    NodeStateSet,
+    WindowSet,
+)
 from gpuyard.batch.state.job import Job
 from gpuyard.batch.storage.database import Database
 from gpuyard.batch.storage.encoding import (
@@ -19,6 +27,7 @@ from gpuyard.batch.storage.encoding import (
 from gpuyard.batch.storage.history import History
 from gpuyard.batch.storage.launches import Launches
 from gpuyard.batch.storage.tokens import Tokens
+from gpuyard.batch.storage.windows import Windows
 from gpuyard.common.json_types import Json
 from gpuyard.jobs.types import LaunchSpec, TaskId
 from gpuyard.scheduler.cluster import Allocation
@@ -35,6 +44,7 @@ class Store:
         database = Database(path)
         self.transaction, self.close = database.transaction, database.close
         self.history, self.tokens, self.launches = History(database), Tokens(database), Launches(database)
+        self.windows = Windows(database)
         self._execute, self._execute_many = database.execute, database.execute_many
         self._truncate_log = database.truncate_log
         self.has_erased = True
@@ -102,6 +112,8 @@ class Store:
         if isinstance(event, NodeStateSet):
             values = (event.node, event.queue, event.is_available, event.user, event.reason, event.time)
             self._execute("INSERT INTO node_state VALUES (?, ?, ?, ?, ?, ?, ?)", *values, event.gpu)
+        if isinstance(event, WindowSet):
+            self.windows.save(event.window)
 
     def save_jobs(self, jobs: Iterable[Job]) -> None:
         # One `qdel` leaves thousands of equal rows, and one statement for them all takes a third of the time.

@@ -47,3 +47,8 @@ CREATE TABLE node_state (
 );
 INSERT INTO node_state SELECT node, queue, 0, 'a manager', '', strftime('%s'), NULL FROM disabled;
 DROP TABLE disabled;
+
+CREATE TABLE reservation (
+    id INTEGER PRIMARY KEY, nodes TEXT NOT NULL, starts_at REAL NOT NULL, ends_at REAL NOT NULL, users TEXT NOT NULL,
+    projects TEXT NOT NULL, reason TEXT NOT NULL, manager TEXT NOT NULL
+);

@@ -69,6 +69,12 @@ CREATE TABLE node_state (
     time REAL NOT NULL, gpu TEXT
 );
 
+-- Advance reservations. The nodes, users and projects are lists in JSON.
+CREATE TABLE reservation (
+    id INTEGER PRIMARY KEY, nodes TEXT NOT NULL, starts_at REAL NOT NULL, ends_at REAL NOT NULL, users TEXT NOT NULL,
+    projects TEXT NOT NULL, reason TEXT NOT NULL, manager TEXT NOT NULL
+);
+
 CREATE TABLE token (
     id INTEGER PRIMARY KEY AUTOINCREMENT,
     user TEXT NOT NULL,

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import time
 from collections import Counter
 from contextlib import suppress
 from typing import Literal, TypedDict
@@ -9,6 +10,7 @@ from typing import Literal, TypedDict
 from gpuyard.batch.admission.resolve import expand_hosts
 from gpuyard.batch.dispatcher import Dispatcher
 from gpuyard.batch.state.nodes import whole_gpu
+from gpuyard.batch.views.windows import list_windows
 from gpuyard.common.errors import NotFoundError
 from gpuyard.common.json_types import Json
 from gpuyard.common.peers import user_name
@@ -90,6 +92,9 @@ class NodeQueries:
             for gpu, each in self._dispatcher.state.nodes.drained_gpus.get(name, {}).items()
         ]
 
+    def reservations(self) -> list[Json]:
+        return list_windows(self._dispatcher.state.cluster)
+
     def history(self, name: str) -> list[Json]:
         """Each time that the node or one of its GPUs was drained or resumed, oldest first."""
         return [
@@ -106,6 +111,9 @@ class NodeQueries:
 
     def closure(self, node: Node) -> Unavailability | None:
         """Why no queue may start anything on the node."""
+        for window in self._dispatcher.state.cluster.current_windows(now := time.time()):
+            if window.is_for_maintenance and window.start <= now and node.name in window.nodes:
+                return node.closure() or Unavailability(node.name, "window", window.manager, str(window))
         if not node.unavailable:
             return None
         closures = [node.closure(queue) for queue in self._dispatcher.config.all_queues]

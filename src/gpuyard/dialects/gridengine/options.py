@@ -32,7 +32,7 @@ _WITHOUT_EFFECT = ("-js", "-dl", "-ot", "-c", "-binding", "-mbind", "-rou", "-rd
 _UNSUPPORTED = {
     "-masterl": (1, "ask with -l, which counts for each host"),
     "-masterq": (1, "name the queue with -q, which holds for all of the job's hosts"),
-    "-ar": (1, "there are no advance reservations, so remove it, or give a start time with -a"),
+    "-ar": (1, "remove it, since your jobs can use the nodes that are reserved for you without it"),
     "-ckpt": (1, "jobs are not checkpointed, so remove it, and let the job save itself with -signal"),
     "-jsv": (1, "no verifier would run, so remove it"),
     "-xd": (1, "remove it, and give mounts with -xdv and variables with -v"),

@@ -42,7 +42,7 @@ _REFUSED = {
     "mcs-label=": "use --exclusive to share a host with nobody",
     "mem-update=": "a job keeps its memory limit; remove it",
     "reboot": "hosts are not rebooted for a job; remove it",
-    "reservation=": "there are no reservations; remove it, or give a start time with --begin",
+    "reservation=": "remove it, since your jobs can use the nodes that are reserved for you without it",
     "resources=": "ask for counted resources with --licenses or --gres",
     "spread-job": "give the number of hosts with --nodes",
     "tres-bind=": "use --gpu-bind",
