@@ -17,6 +17,7 @@ from gpuyard.solvers import mig_parted
 from gpuyard.solvers.amd import choose_amd
 from gpuyard.solvers.mig import card_for, parse_mix, place
 from gpuyard.solvers.nvidia import Pins, choose_nvidia
+from gpuyard.spec.kubernetes_rules import kubernetes_rules
 from gpuyard.spec.nodes import node_rules
 from gpuyard.spec.problems import KeyPath, Problem, refusal
 from gpuyard.spec.schema import ClusterSpec, Mig, Pool
@@ -46,6 +47,7 @@ def broken_rules(spec: ClusterSpec) -> Iterator[Problem]:
                 ("mirrors", key), "can't have a query; put credentials before the host, as user:password@"
             )
     yield from _host_rules(spec)
+    yield from kubernetes_rules(spec)
     for name, pool in spec.pools.items():
         for problem in _pool_rules(pool, spec.platform):
             yield replace(problem, path=("pools", name, *problem.path))

@@ -23,6 +23,7 @@ from gpuyard.spec.fields import (
     Version,
 )
 from gpuyard.spec.google import Gce, Gke, GkePool
+from gpuyard.spec.kubernetes import Kubernetes
 from gpuyard.spec.tke import Tke, TkePool
 from gpuyard.spec.tkgi import Tkgi, TkgiPool
 from gpuyard.spec.yaook import Yaook
@@ -183,13 +184,6 @@ class Ssh(Table):
     """In place of ~/.ssh/config."""
 
 
-class Kubernetes(Table):
-    """The cluster whose nodes the hosts are."""
-
-    kubeconfig: OwnPath | None = None
-    """For draining them before they are rebooted or deleted, and for installing TKGI's chart."""
-
-
 class Mirrors(Table):
     """Copies of the vendors' package repositories, with the same layout and signatures."""
 
@@ -223,6 +217,10 @@ class ClusterSpec(Table):
     gke: Gke | None = None
     gce: Gce | None = None
     yaook: Yaook = Yaook()
+
+    def node_pools(self) -> dict[str, Pool]:
+        """The pools whose hosts are Kubernetes nodes. The others' GPUs are for virtual machines."""
+        return {name: pool for name, pool in self.pools.items() if pool.use == "containers"}
 
 
 def json_schema() -> dict[str, Any]:
