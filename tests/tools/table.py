@@ -129,8 +129,9 @@ HYPERQUEUE = Tool(
     inputs=("tools/hyperqueue.lock",),
     uses_conda=True,
 )
+PROMTOOL = Tool("promtool", "tools/promtool.sh", inputs=("tools/debian.sh",), checks=(_debian_12,))
 RANKS = Tool("ranks", "tools/ranks.sh", inputs=("tools/ranks.lock",), checks=CONDA.checks)
 
 # The slowest come first.
-FOR_MAKE_TEST = (HOST_ROOT, CONDA, NOVA, CLIENTS, EARLIER_RELEASE, LAB, BASE_IMAGE)
+FOR_MAKE_TEST = (HOST_ROOT, CONDA, NOVA, CLIENTS, EARLIER_RELEASE, LAB, BASE_IMAGE, PROMTOOL)
 TOOLS = {tool.name: tool for tool in (*FOR_MAKE_TEST, GUEST, PEER_ROOT, HYPERQUEUE, RANKS)}

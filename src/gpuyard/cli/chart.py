@@ -1,4 +1,4 @@
-"""`gpuyard chart`."""
+"""`gpuyard chart` and `alerts`."""
 
 from pathlib import Path
 from typing import Annotated
@@ -32,3 +32,13 @@ def chart(
     for name, pool in values["pools"].items():
         if "nodeSelector" in pool:
             say(f"the nodes of {name} need the label {POOL_LABEL}={name}")
+
+
+def alerts() -> None:
+    """Print alerting rules for Prometheus.
+
+    Example: gpuyard alerts > /etc/prometheus/gpuyard.rules.yml
+    """
+    from gpuyard.spec.chart import CHART
+
+    print((CHART / "alerts.yaml").read_text(), end="")

@@ -54,6 +54,7 @@ _COMMANDS = {
     "verify": "doctor.verify",
     "agent": "agent.agent",
     "chart": "chart.chart",
+    "alerts": "chart.alerts",
     "simulate": "simulate.simulate",
     "demo": "demo.demo",
     "token": "tokens.app",
