@@ -10,6 +10,7 @@ import typer
 
 from gpuyard.cli.console import say
 from gpuyard.common.errors import RefusedError
+from gpuyard.common.files import replace_file
 from gpuyard.common.text import counted
 from gpuyard.jobs.home import Home
 
@@ -17,11 +18,12 @@ _STREAM = Path("-")
 
 
 def backup(file: Annotated[Path, typer.Argument(help="A new file, or - for standard output.")]) -> None:
-    """Copy the job database while the server runs: the queue, history, usage and tokens, but no output.
+    """Copy the queue, history, usage, tokens and config.toml while the server runs. Output is left out.
 
     Example: gpuyard backup jobs-monday.db
     """
     from gpuyard.batch.storage.backups import back_up
+    from gpuyard.batch.storage.database import address_of
 
     home = Home.find()
     if file != _STREAM and file.exists():
@@ -35,7 +37,7 @@ def backup(file: Annotated[Path, typer.Argument(help="A new file, or - for stand
                 shutil.copyfileobj(whole, sys.stdout.buffer)
         else:
             copy.replace(file)
-            say(f"{home.database} is copied to {file}")
+            say(f"{address_of(home.database) or home.database} is copied to {file}")
 
 
 def restore(
@@ -61,12 +63,30 @@ def restore(
         (copy := Path(folder, "jobs.db")).touch(0o600)
         with copy.open("wb") as whole:
             shutil.copyfileobj(file, whole)
-        held = stage(home, copy, keep_tokens)
+        held, config = stage(home, copy, keep_tokens)
     say(
         "the backup takes effect when the server next starts"
         + (", so restart it now" if home.has_server() else "")
     )
+    if config is not None:
+        _restore_config(home, config)
     if not keep_tokens:
         say("only the tokens that are valid here now stay valid; --keep-tokens accepts the backup's too")
     if held:
         say(f"{counted(held, 'unfinished job')} may have run since, so will be held; see `qrls -u '*'`")
+
+
+def _restore_config(home: Home, config: bytes) -> None:
+    """Settings that are there may be newer than the backup's, so they are never replaced."""
+    if home.config.exists() and home.config.read_bytes() == config:
+        return
+    is_missing = not home.config.exists() and not home.config.is_symlink()
+    target = home.config if is_missing else home.path / "config.toml.from-backup"
+    target.parent.mkdir(exist_ok=True)
+    target.touch(0o600)
+    replace_file(target, config)
+    say(
+        f"{target} is restored"
+        if is_missing
+        else f"{home.config} stays; the backup's differs, and is now {target}"
+    )

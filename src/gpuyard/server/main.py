@@ -18,7 +18,8 @@ import uvicorn
 
 from gpuyard.batch.config.server import Config, load_config
 from gpuyard.batch.dispatcher import Dispatcher
-from gpuyard.batch.storage.backups import take_restored
+from gpuyard.batch.storage.backups import restore_file, restore_rows
+from gpuyard.batch.storage.database import address_of
 from gpuyard.batch.storage.jobs import Store
 from gpuyard.batch.streams import JobStreams
 from gpuyard.common.background import start_background
@@ -61,8 +62,11 @@ def serve(options: Options, on_ready: Callable[[], None]) -> None:
         if options.listen:
             listeners[stack.enter_context(listen_on_tcp(*options.listen, has_tls=bool(tls)))] = tls
         config = load_config(options.home.config)
-        take_restored(options.home)
+        if options.home.restored.exists() and not address_of(options.home.database):
+            restore_file(options.home)
         store = stack.enter_context(closing(Store(options.home.database)))
+        if options.home.restored.exists():
+            restore_rows(options.home, store.database)
         asyncio.run(_run(options, config, store, listeners, on_ready))
 
 

@@ -1,82 +1,70 @@
-"""The SQLite database: opening it, bringing its schema up to date, and turning its errors into ours."""
+"""`Database`: a home's job database on whichever engine holds it, and the counters that give out ids."""
 
-import sqlite3
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+import json
 from pathlib import Path
-from typing import Any
 
-from gpuyard.common.errors import StorageError
+from gpuyard.batch.storage.engine import Engine, table_names
+from gpuyard.batch.storage.sqlite import SQLite
+from gpuyard.common.files import reading_record, replace_file
 
-VERSION = 4
-_BUSY_TIMEOUT_MS = 5000
-_FIRST_RELEASED_VERSION = 3
+_ADDRESS_VERSION = 1
+
+
+def _address_file(path: Path) -> Path:
+    return path.with_name(f"{path.name}.postgresql")
+
+
+def address_of(path: Path) -> str | None:
+    """The PostgreSQL database that stands in for this file, if one does."""
+    if not (file := _address_file(path)).exists():
+        return None
+    with reading_record(
+        file, _ADDRESS_VERSION, "delete it, and run `gpuyard serve --database URL`"
+    ) as record:
+        return str(record["url"])
+
+
+def record_address(path: Path, url: str) -> None:
+    """From now on, whatever opens this file gets that database, so that nothing starts an empty queue."""
+    replace_file(_address_file(path), json.dumps({"version": _ADDRESS_VERSION, "url": url}).encode())
+
+
+def _open_engine(place: Path | str) -> Engine:
+    if isinstance(place, Path) and not address_of(place):
+        return SQLite(place)
+    # The driver is slow to import, and most servers never need it.
+    from gpuyard.batch.storage.postgresql import PostgreSQL
+
+    return PostgreSQL(place if isinstance(place, str) else address_of(place) or "")
 
 
 class Database:
-    def __init__(self, path: Path) -> None:
-        try:
-            self._connection = sqlite3.connect(path, isolation_level=None)
-            self._connection.row_factory = sqlite3.Row
-            self._prepare(path)
-        except sqlite3.Error as error:
-            raise StorageError(
-                f"{path} can't be opened: {error}; if it is damaged, restore it or move it away"
-            ) from error
+    def __init__(self, place: Path | str) -> None:
+        """`place` is a file, or PostgreSQL's address."""
+        self.engine = engine = _open_engine(place)
+        self.execute, self.execute_many = engine.execute, engine.execute_many
+        self.transaction, self.close = engine.transaction, engine.close
 
-    def _prepare(self, path: Path) -> None:
-        connection = self._connection
-        version = connection.execute("PRAGMA user_version").fetchone()[0]
-        if version > VERSION:
-            raise StorageError(
-                f"{path} has schema {version}, and this gpuyard knows {VERSION}; upgrade gpuyard"
-            )
-        if 0 < version < _FIRST_RELEASED_VERSION:
-            raise StorageError(f"{path} has schema {version}, which no release has used; move it away")
-        connection.executescript(
-            "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA foreign_keys = ON"
+    def counter(self, name: str) -> int:
+        return next(
+            (int(row[0]) for row in self.execute("SELECT value FROM counter WHERE name = ?", name)), 0
         )
-        # What is erased, such as an ended job's environment, must not linger in free pages.
-        connection.execute("PRAGMA secure_delete = ON")
-        # Version 3 kept a file for each pod that had been given a task.
-        connection.create_function("has_pod_mark", 1, lambda pod: (path.parent / "spool/pods" / pod).exists())
-        steps = [(f"migrate_from_{old}.sql", old + 1) for old in range(version, VERSION)]
-        for name, new in steps if version else [("schema.sql", VERSION)]:
-            script = Path(__file__).with_name(name).read_text()
-            connection.executescript(f"BEGIN IMMEDIATE; {script} PRAGMA user_version = {new}; COMMIT")
 
-    def execute(self, statement: str, *values: object) -> list[sqlite3.Row]:
-        try:
-            return self._connection.execute(statement, values).fetchall()
-        except sqlite3.Error as error:
-            raise StorageError(f"the job database can't be used: {error}; check the server's disk") from error
+    def raise_counter(self, name: str, value: int) -> None:
+        """A counter never goes down."""
+        self.execute(
+            "INSERT INTO counter VALUES (?, ?) ON CONFLICT (name)"
+            " DO UPDATE SET value = excluded.value WHERE counter.value < excluded.value",
+            *(name, value),
+        )
 
-    def execute_many(self, statement: str, rows: Iterable[Sequence[Any]]) -> None:
-        """For use inside a transaction."""
-        self._connection.executemany(statement, rows)
+    def next_id(self, name: str) -> int:
+        self.raise_counter(name, value := self.counter(name) + 1)
+        return value
 
-    @contextmanager
-    def transaction(self) -> Iterator[None]:
-        """Everything inside is on disk when the block ends, or nothing is."""
-        try:
-            with self._connection:
-                self._connection.execute("BEGIN IMMEDIATE")
-                yield
-        except sqlite3.Error as error:
-            raise StorageError(
-                f"the job database can't be written: {error}; check the server's disk"
-            ) from error
-
-    def truncate_log(self) -> bool:
-        """Move the write-ahead log into the database. False if a reader, such as a backup, is in the way."""
-        try:
-            self._connection.execute("PRAGMA busy_timeout = 0")
-            return not self._connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]
-        except sqlite3.Error:
-            return False
-        finally:
-            with suppress(sqlite3.Error):
-                self._connection.execute(f"PRAGMA busy_timeout = {_BUSY_TIMEOUT_MS}")
-
-    def close(self) -> None:
-        self._connection.close()
+    def replace_with(self, source: "Database") -> None:
+        """Take every row of another database, as it is at one moment. For use inside a transaction."""
+        self.engine.empty_tables(table_names()[::-1])
+        with source.engine.snapshot():
+            for table in table_names():
+                self.engine.fill_table(table, source.engine.read_table(table))

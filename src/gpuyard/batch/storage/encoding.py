@@ -1,14 +1,19 @@
-"""The JSON in the database's columns. Fields are stored by name, so to rename one needs a migration."""
+"""The JSON in the database's columns.
+
+Fields are stored by name, and left out where they have their defaults. So to rename one, or to change its
+default, needs a migration.
+"""
 
 import json
 import os
+from collections.abc import Iterable
 from functools import lru_cache
-from sqlite3 import Row
 
 from gpuyard.batch.admission.request import JobOptions
 from gpuyard.batch.config.server import DEFAULT_QUEUE
 from gpuyard.batch.state.attempt import Attempt
 from gpuyard.batch.state.job import NO_RESULT, Job, JobResult, JobSpec
+from gpuyard.batch.storage.engine import Row
 from gpuyard.common.json_types import Json
 from gpuyard.jobs.task_ranges import TaskSet
 from gpuyard.jobs.types import ResourceRequest, RunSettings
@@ -26,6 +31,18 @@ _NOTES = (
     "is_suspended",
     "is_suspended_by_manager",
 )
+_DEFAULT_REQUEST = vars(ResourceRequest())
+_DEFAULT_SPEC = {"project": "", "queue": DEFAULT_QUEUE, "priority": 0, "rerunnable": False}
+
+to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+
+
+def _without(defaults: Json, fields: Json) -> Json:
+    return {name: value for name, value in fields.items() if name not in defaults or value != defaults[name]}
+
+
+def encode_request(fields: Json) -> str:
+    return to_json(_without(_DEFAULT_REQUEST, _with_tuples(fields)))
 
 
 @lru_cache(maxsize=256)
@@ -39,17 +56,15 @@ def encode_spec(spec: JobSpec) -> tuple[str, str]:
         "priority": spec.scheduling_class.priority,
         "rerunnable": spec.scheduling_class.rerunnable,
     }
-    return json.dumps(vars(spec.request)), json.dumps(fields)
+    return encode_request(vars(spec.request)), to_json(_without(_DEFAULT_SPEC, fields))
 
 
 @lru_cache(maxsize=4096)
 def decode_spec(owner: str, request_text: str, spec_text: str) -> JobSpec:
-    request, fields = _with_tuples(json.loads(request_text)), json.loads(spec_text)
-    account = Account(owner, fields.get("project", ""), fields.get("queue", DEFAULT_QUEUE))
+    request, fields = _with_tuples(json.loads(request_text)), _DEFAULT_SPEC | json.loads(spec_text)
+    account = Account(owner, fields["project"], fields["queue"])
     return JobSpec(
-        SchedulingClass(
-            ResourceRequest(**request), account, fields.get("priority", 0), fields.get("rerunnable", False)
-        ),
+        SchedulingClass(ResourceRequest(**request), account, fields["priority"], fields["rerunnable"]),
         JobOptions.model_validate(fields["options"]),
         RunSettings(**{"uid": os.geteuid(), **fields["settings"]}),
     )
@@ -74,7 +89,7 @@ def encode_progress(job: Job) -> str:
             for name, value in zip(JobResult._fields, job.result, strict=True)
             if value is not None
         }
-    return json.dumps(fields)
+    return to_json(fields)
 
 
 def decode_job(row: Row) -> Job:
@@ -103,11 +118,15 @@ def _task_set(spans: list[list[int]]) -> TaskSet:
 
 def encode_attempt(attempt: Attempt) -> tuple[str, str, str]:
     """The columns `gpus`, `grants` and `notes`."""
-    grants = [grant._asdict() for grant in attempt.allocation.grants]
-    notes = {name: getattr(attempt, name) for name in _NOTES}
-    return json.dumps(attempt.gpus), json.dumps(grants), json.dumps(notes)
+    notes = {name: value for name in _NOTES if (value := getattr(attempt, name))}
+    return to_json(attempt.gpus), encode_grants(attempt.allocation.grants), to_json(notes)
 
 
+def encode_grants(grants: Iterable[Grant]) -> str:
+    return to_json([_without(Grant._field_defaults, grant._asdict()) for grant in grants])
+
+
+@lru_cache(maxsize=4096)
 def decode_grants(text: str) -> tuple[Grant, ...]:
     return tuple(Grant(**_with_tuples(fields)) for fields in json.loads(text))
 

@@ -1,22 +1,20 @@
-"""Reading stored jobs, attempts and usage, including those that have ended."""
+"""Reading stored jobs and attempts, including those that have ended."""
 
 import json
-import math
 from collections.abc import Mapping, Sequence
-from functools import lru_cache
 from typing import NamedTuple
 
 from gpuyard.batch.state.active_jobs import is_id
-from gpuyard.batch.state.events import NodeStateSet, Usage
+from gpuyard.batch.state.events import NodeStateSet
 from gpuyard.batch.state.job import CUT_SHORT, Job, JobSpec
 from gpuyard.batch.storage.database import Database
 from gpuyard.batch.storage.encoding import decode_grants, decode_job, decode_spec
+from gpuyard.batch.storage.engine import Row
 from gpuyard.common.json_types import Json
 from gpuyard.jobs.task_ranges import TaskSet
-from gpuyard.jobs.types import WHOLE, AttemptId, State
-from gpuyard.scheduler.cluster import Account, SchedulingClass
+from gpuyard.jobs.types import AttemptId, State
+from gpuyard.scheduler.cluster import SchedulingClass
 from gpuyard.scheduler.nodes import GLOBAL, Grant
-from gpuyard.scheduler.policy import HOUR_S
 
 _PLAIN = ("job", "task", "name", "owner", "submitted_at", "started_at", "ended_at", "exit_status", "signal")
 
@@ -35,7 +33,9 @@ class History:
         """The job that has this id, or else the owner's latest job of this name."""
         if is_id(word):
             return self.job(int(word))
-        query = "SELECT * FROM job WHERE owner = ? AND name = ? ORDER BY id DESC LIMIT 1"
+        query = (
+            "SELECT * FROM job INDEXED BY job_by_name WHERE owner = ? AND name = ? ORDER BY id DESC LIMIT 1"
+        )
         return next(map(decode_job, self._execute(query, owner, word)), None)
 
     def job(self, job: int) -> Job | None:
@@ -85,9 +85,7 @@ class History:
     def attempts_of(self, job: int, tasks: Sequence[int]) -> list[Json]:
         """The attempts of these tasks in order, those that still run included."""
         rows = self._execute(
-            "SELECT * FROM attempt WHERE job = ? AND task IN (SELECT value FROM json_each(?))"
-            " ORDER BY task, number",
-            *(job, json.dumps(tasks)),
+            "SELECT * FROM attempt WHERE job = ? AND task = ANY(?) ORDER BY task, number", job, list(tasks)
         )
         return [
             {key: row[key] for key in ("task", "started_at", "ended_at", "exit_status", "cause", "reason")}
@@ -103,12 +101,13 @@ class History:
         self, since: float, owners: Sequence[str], names: Sequence[str], after: int, limit: int
     ) -> list[int]:
         """The ids of jobs that ended at or after that time. No owners or names stand for all."""
-        # The unary pluses keep SQLite to the index on end times, since most questions are about the last day.
+        filters: Json = {"ended_at >= ?": since, "+id > ?": after}
+        lists = {"owner = ANY(?)": list(owners), "name = ANY(?)": list(names)}
+        filters |= {clause: value for clause, value in lists.items() if value}
+        # The pluses keep both engines to the index on end times, since most questions are about the last day.
         rows = self._execute(
-            "SELECT id FROM job WHERE ended_at >= ?1 AND +id > ?2"
-            " AND (?3 = '[]' OR +owner IN (SELECT value FROM json_each(?3)))"
-            " AND (?4 = '[]' OR name IN (SELECT value FROM json_each(?4))) ORDER BY +id LIMIT ?5",
-            *(since, after, json.dumps(owners), json.dumps(names), limit),
+            f"SELECT id FROM job INDEXED BY job_by_end WHERE {' AND '.join(filters)} ORDER BY +id LIMIT ?",
+            *(*filters.values(), limit),
         )
         return [row[0] for row in rows]
 
@@ -141,7 +140,7 @@ class History:
 
     def first_job_since(self, since: float) -> int | None:
         """The lowest id among the jobs that have an attempt which ended at or after that time."""
-        query = "SELECT min(job) FROM attempt INDEXED BY attempt_by_end WHERE ended_at >= ?"
+        query = "SELECT min(+job) FROM attempt INDEXED BY attempt_by_end WHERE ended_at >= ?"
         first: int | None = self._execute(query, since)[0][0]
         return first
 
@@ -149,15 +148,23 @@ class History:
         self, after: AttemptId, last_job: int, since: float, owner: str | None, name: str | None, limit: int
     ) -> list[PastAttempt]:
         """Attempts that have ended, in the order of their ids."""
-        # The unary plus keeps SQLite from taking the index on end times, and then sorting all that it finds.
-        rows = self._execute(
-            "SELECT attempt.*, owner, name, request, spec, submitted_at"
-            " FROM attempt JOIN job ON id = attempt.job"
-            " WHERE (job, task, number) > (?, ?, ?) AND job <= ? AND +attempt.ended_at >= ?"
-            " AND owner = coalesce(?, owner) AND name = coalesce(?, name)"
-            " ORDER BY job, task, number LIMIT ?",
-            *(*after, last_job, since, owner, name, limit),
-        )
+        filters = {"+attempt.ended_at >= ?": since, "owner = ?": owner, "name = ?": name}
+        filters = {clause: value for clause, value in filters.items() if value is not None}
+        index = " INDEXED BY job_by_name" if name else " INDEXED BY job_by_owner" if owner else ""
+
+        def select(where: str, *values: int) -> Sequence[Row]:
+            # The plus keeps the engines from taking the index on end times, and sorting all that they find.
+            return self._execute(
+                "SELECT attempt.*, owner, name, request, spec, submitted_at"
+                f" FROM job{index} CROSS JOIN attempt ON attempt.job = id"
+                f" WHERE {' AND '.join(filters)} AND {where} ORDER BY id, task, number LIMIT ?",
+                *(*filters.values(), *values, limit),
+            )
+
+        # Apart, so that a page can begin in the middle of a large array without reading up to there.
+        rows = [*select("id = ? AND (task, number) > (?, ?)", *after)] if after.job <= last_job else []
+        if len(rows) < limit and after.job < last_job:
+            rows += select("id > ? AND id <= ? AND job > ?", after.job, last_job, after.job)
         return [
             PastAttempt(
                 decode_spec(row["owner"], row["request"], row["spec"]),
@@ -169,7 +176,7 @@ class History:
                     "usage": json.loads(row["usage"]),
                 },
             )
-            for row in rows
+            for row in rows[:limit]
         ]
 
     def run_times(self, limit: int) -> list[tuple[SchedulingClass, float]]:
@@ -186,45 +193,11 @@ class History:
             if cause not in CUT_SHORT
         ]
 
-    def usage(self, since: float) -> list[Usage]:
-        rows = self._execute("SELECT * FROM usage WHERE hour >= ? ORDER BY hour", since // HOUR_S)
-        return [Usage(row["hour"] * HOUR_S, Account(*row[1:4]), *row[4:]) for row in rows]
-
-    def usage_between(self, since: float, until: float) -> list[Usage]:
-        """Amounts that add up to what ended attempts used in the period. A task counts where it ended.
-
-        The table `usage` charges a whole attempt to the hour of its end. So it gives the period's whole
-        hours, and the attempts that cross the edges of those are put right one by one.
-        """
-        first, last = math.ceil(since / HOUR_S) * HOUR_S, until // HOUR_S * HOUR_S
-        sums = self._execute(
-            "SELECT owner, project, queue, sum(tasks), sum(gpu_s), sum(slot_s) FROM usage"
-            " WHERE hour >= ? AND hour < ? GROUP BY owner, project, queue",
-            *(first // HOUR_S, last // HOUR_S),
-        )
-        parts = [Usage(since, Account(*row[:3]), *row[3:]) for row in sums]
-        for start, end, grants_text, *spec in self._execute(
-            "SELECT started_at, attempt.ended_at, grants, owner, request, spec"
-            " FROM attempt INDEXED BY attempt_by_end CROSS JOIN job ON id = attempt.job"
-            " WHERE attempt.ended_at >= ? AND started_at < ?"
-            " AND (started_at < ? OR attempt.ended_at < ? OR attempt.ended_at >= ?)",
-            *(since, until, since, first, last),
-        ):
-            tasks, seconds = int(end < until), min(end, until) - max(start, since)
-            if first <= end < last:
-                tasks, seconds = 0, seconds - (end - start)
-            gpus, slots = _amounts(grants_text)
-            parts.append(Usage(since, decode_spec(*spec).account, tasks, gpus * seconds, slots * seconds))
-        return parts
-
     def node_states(self, node: str | None = None) -> list[NodeStateSet]:
         """What managers have done to one node or to all, oldest first."""
-        rows = self._execute("SELECT * FROM node_state WHERE node = coalesce(?, node) ORDER BY rowid", node)
+        rows = self._execute(
+            'SELECT node, queue, is_available, "user", reason, time, gpu FROM node_state'
+            " WHERE node = coalesce(?, node) ORDER BY id",
+            node,
+        )
         return [NodeStateSet(**{**dict(row), "is_available": bool(row["is_available"])}) for row in rows]
-
-
-@lru_cache(maxsize=4096)
-def _amounts(grants_text: str) -> tuple[float, int]:
-    """The GPUs and the slots that an attempt held."""
-    grants = decode_grants(grants_text)
-    return sum(len(each.cards) * each.share for each in grants) / WHOLE, sum(each.slots for each in grants)

@@ -23,39 +23,41 @@ from gpuyard.batch.storage.encoding import (
     encode_attempt,
     encode_progress,
     encode_spec,
+    to_json,
 )
 from gpuyard.batch.storage.history import History
 from gpuyard.batch.storage.launches import Launches
 from gpuyard.batch.storage.tokens import Tokens
+from gpuyard.batch.storage.usage import UsageTotals
 from gpuyard.batch.storage.windows import Windows
 from gpuyard.common.json_types import Json
 from gpuyard.jobs.types import LaunchSpec, TaskId
 from gpuyard.scheduler.cluster import Allocation
-from gpuyard.scheduler.policy import HOUR_S
 
 _ATTEMPT = "job = ? AND task = ? AND number = ?"
-_LISTED = "(SELECT value FROM json_each(?))"
 
 
 class Store:
     """Methods that write must be called inside `transaction`."""
 
     def __init__(self, path: Path) -> None:
-        database = Database(path)
+        self.database = database = Database(path)
         self.transaction, self.close = database.transaction, database.close
-        self.history, self.tokens, self.launches = History(database), Tokens(database), Launches(database)
+        self.history, self.usage = History(database), UsageTotals(database)
+        self.tokens, self.launches = Tokens(database), Launches(database.engine)
         self.windows = Windows(database)
         self._execute, self._execute_many = database.execute, database.execute_many
-        self._truncate_log = database.truncate_log
-        self.has_erased = True
-        """The write-ahead log may still hold secrets that have been erased from the database."""
+
+    @property
+    def has_erased(self) -> bool:
+        return self.launches.has_erased
 
     def purge_log(self) -> None:
-        self.has_erased = not self._truncate_log()
+        self.launches.has_erased = not self.database.engine.truncate_log()
 
     def load_active(self, current_name: Callable[[str], str] = str) -> list[Job]:
         """The jobs that have not ended, with their attempts. `current_name` follows a renamed node."""
-        rows = self._execute("SELECT * FROM job WHERE ended_at IS NULL ORDER BY id")
+        rows = self._execute("SELECT * FROM job INDEXED BY active_job WHERE ended_at IS NULL ORDER BY id")
         jobs = {row["id"]: decode_job(row) for row in rows}
         for row in self._execute(
             "SELECT attempt.*, stop_signal FROM attempt JOIN task ON task.job = attempt.job"
@@ -77,11 +79,11 @@ class Store:
         return list(jobs.values())
 
     def last_job_id(self) -> int:
-        return self._execute("SELECT max(seq) FROM sqlite_sequence WHERE name = 'job'")[0][0] or 0
+        return self.database.counter("job")
 
     def jobs_with_keys(self, owner: str, keys: Sequence[str]) -> dict[str, int]:
-        query = f"SELECT idempotency_key, id FROM job WHERE owner = ? AND idempotency_key IN {_LISTED}"
-        return {row[0]: row[1] for row in self._execute(query, owner, json.dumps(keys))}
+        query = "SELECT idempotency_key, id FROM job INDEXED BY job_by_key WHERE owner = ? AND idempotency_key = ANY(?)"
+        return {row[0]: row[1] for row in self._execute(query, owner, list(keys))} if keys else {}
 
     def launch(self, job: int) -> LaunchSpec:
         return self.launches.load(job)
@@ -108,10 +110,12 @@ class Store:
         if isinstance(event, JobAltered):
             statement = "UPDATE job SET name = ?, request = ?, spec = ? WHERE id = ?"
             self._execute(statement, event.name, *encode_spec(event.spec), event.job)
-            self.launches.save([(event.job, vars(event.launch))])
+            self.launches.delete([event.job])
+            self.launches.add([(event.job, vars(event.launch))])
         if isinstance(event, NodeStateSet):
             values = (event.node, event.queue, event.is_available, event.user, event.reason, event.time)
-            self._execute("INSERT INTO node_state VALUES (?, ?, ?, ?, ?, ?, ?)", *values, event.gpu)
+            statement = "INSERT INTO node_state VALUES (?, ?, ?, ?, ?, ?, ?, ?)"
+            self._execute(statement, self.database.next_id("node_state"), *values, event.gpu)
         if isinstance(event, WindowSet):
             self.windows.save(event.window)
 
@@ -120,12 +124,19 @@ class Store:
         alike: defaultdict[tuple[str, str, float | None], list[int]] = defaultdict(list)
         for job in jobs:
             alike[job.state, encode_progress(job), job.ended_at].append(job.id)
-        self._execute_many(
-            f"UPDATE job SET state = ?, progress = ?, ended_at = ? WHERE id IN {_LISTED}",
-            [(*values, json.dumps(ids)) for values, ids in alike.items()],
-        )
-        if ended := [job for (*_, ended_at), ids in alike.items() if ended_at for job in ids]:
-            self.has_erased = True
+        ended = []
+        for (state, progress, ended_at), ids in alike.items():
+            where, chosen = ("id = ANY(?)", ids) if len(ids) > 1 else ("id = ?", ids[0])
+            if ended_at is None:
+                # To name `ended_at` would rewrite its indexes, even with the same value.
+                self._execute(
+                    f"UPDATE job SET state = ?, progress = ? WHERE {where}", state, progress, chosen
+                )
+            else:
+                statement = f"UPDATE job SET state = ?, progress = ?, ended_at = ? WHERE {where}"
+                self._execute(statement, state, progress, ended_at, chosen)
+                ended += ids
+        if ended:
             self.launches.erase_environments(ended)
 
     def _add_jobs(self, jobs: Sequence[tuple[Job, AdmittedJob]]) -> None:
@@ -145,10 +156,9 @@ class Store:
                 for job, given in jobs
             ),
         )
-        if (last := jobs[-1][0]).spec.id_count > 1:
-            statement = "UPDATE sqlite_sequence SET seq = ? WHERE name = 'job'"
-            self._execute(statement, last.id + last.spec.id_count - 1)
-        self.launches.save((job.id, given.launch) for job, given in jobs)
+        last, _ = jobs[-1]
+        self.database.raise_counter("job", last.id + last.spec.id_count - 1)
+        self.launches.add((job.id, given.launch) for job, given in jobs)
 
     def _save_task(self, attempt: Attempt, state: str) -> None:
         self._execute(
@@ -171,14 +181,9 @@ class Store:
         attempt, result, task_state, usage = ended
         self._save_task(attempt, task_state)
         self._execute(
-            "UPDATE attempt SET ended_at = ?, exit_status = ?, signal = ?, reason = ?, cause = ?, usage = ?"
-            f" WHERE {_ATTEMPT}",
+            "UPDATE attempt SET ended_at = ?, exit_status = ?, signal = ?, reason = ?, cause = ?, usage = ?,"
+            f" notes = '{{}}' WHERE {_ATTEMPT}",
             *(usage.time, result.exit_status, result.signal, result.reason, result.cause),
-            *(json.dumps(result.usage), *attempt.id),
+            *(to_json(result.usage), *attempt.id),
         )
-        self._execute(
-            "INSERT INTO usage VALUES (?, ?, ?, ?, 1, ?, ?) ON CONFLICT (hour, owner, project, queue)"
-            " DO UPDATE SET tasks = tasks + 1, gpu_s = gpu_s + excluded.gpu_s,"
-            " slot_s = slot_s + excluded.slot_s",
-            *(int(usage.time // HOUR_S), *usage.account, usage.gpu_s, usage.slot_s),
-        )
+        self.usage.charge(usage, attempt.allocation.start)

@@ -1,54 +1,50 @@
--- Takes a job database from version 3 to version 4.
-UPDATE job SET
-    spec = json_remove(json_set(spec,
-        '$.options', json(json_extract(spec, '$.asked')),
-        '$.settings', json(coalesce(json_extract(spec, '$.terms'), '{}'))
-    ), '$.asked', '$.terms'),
-    progress = json_remove(json_set(progress,
-        '$.errored', json(coalesce(json_extract(progress, '$.broken'), '[]')),
-        '$.result', json(coalesce(json_extract(progress, '$.summary'), '{}'))
-    ), '$.broken', '$.summary');
-UPDATE job SET progress = json_set(progress, '$.result.cause', (
-    SELECT cause FROM attempt WHERE attempt.job = job.id AND reason = json_extract(progress, '$.result.reason')
-)) WHERE json_extract(progress, '$.result.reason') IS NOT NULL;
-CREATE INDEX job_by_owner ON job (owner);
-CREATE INDEX job_by_end ON job (ended_at) WHERE ended_at IS NOT NULL;
-CREATE TABLE shared_text (hash TEXT PRIMARY KEY, text TEXT NOT NULL);
+-- Fills the tables of version 4 from those of version 3, whose names begin with `old_`. Only SQLite had version 3.
+INSERT INTO server (id, engine) SELECT id, engine FROM old_server;
+INSERT INTO token (id, "user", name, hash, created_at) SELECT id, "user", name, hash, created_at FROM old_token;
+INSERT INTO counter SELECT substr(name, length('old_') + 1), seq FROM sqlite_sequence;
+INSERT INTO node_state (node, queue, is_available, "user", reason, time)
+    SELECT node, queue, 0, 'a manager', '', strftime('%s') FROM old_disabled;
+INSERT INTO counter SELECT 'node_state', count(*) FROM node_state;
+INSERT INTO counter SELECT 'longest_attempt_s', coalesce(CAST(max(ended_at - started_at) AS INTEGER) + 1, 0)
+    FROM old_attempt;
+INSERT INTO usage (hour, owner, project, queue, tasks, gpu_s, slot_s) SELECT * FROM old_usage;
+INSERT INTO task (job, number, state, stop_signal) SELECT job, number, state, stop_signal FROM old_task;
 
-ALTER TABLE attempt RENAME COLUMN mark TO nonce;
-ALTER TABLE attempt RENAME COLUMN boot_id TO runner_handle;
-UPDATE attempt SET
-    notes = json_remove(json_set(notes,
+INSERT INTO attempt (
+    job, task, number, nonce, runner_handle, gpus, started_at, ended_at, exit_status, signal, reason, cause, usage,
+    notes, grants
+) SELECT
+    job, task, number, mark, boot_id, json(gpus), started_at, ended_at, exit_status, signal, reason, cause, json(usage),
+    CASE WHEN ended_at IS NOT NULL THEN '{}' ELSE json_remove(json_set(notes,
         '$.resource_ids', json(coalesce(json_extract(notes, '$.ids'), '{}')),
         '$.requeue_cause', json_extract(notes, '$.fate'),
         '$.may_have_run', json(CASE
-            WHEN ended_at IS NOT NULL OR (SELECT engine FROM server) = '{}' THEN 'true'
-            WHEN has_pod_mark(runner_handle) THEN 'true' ELSE 'false'
+            WHEN (SELECT engine FROM server) = '{}' OR has_pod_mark(boot_id) THEN 'true' ELSE 'false'
         END)
-    ), '$.ids', '$.fate'),
-    grants = (
-        SELECT json_group_array(json_object(
-            'node', json_extract(value, '$[0]'), 'slots', json_extract(value, '$[1]'),
-            'memory_mib', json_extract(value, '$[2]'), 'cards', json(json_extract(value, '$[3]')),
-            'share', json_extract(value, '$[4]'), 'counted', json(json_extract(value, '$[5]'))
-        )) FROM json_each(attempt.grants)
-    );
+    ), '$.ids', '$.fate') END,
+    named_grants(grants)
+FROM old_attempt;
+
+INSERT INTO job (id, owner, name, state, submitted_at, ended_at, idempotency_key, request, spec, progress) SELECT
+    id, owner, name, state, submitted_at, ended_at, idempotency_key, short_request(request),
+    json_remove(json_set(spec,
+        '$.options', json(json_extract(spec, '$.asked')),
+        '$.settings', json(coalesce(json_extract(spec, '$.terms'), '{}'))
+    ), '$.asked', '$.terms'),
+    json_remove(json_set(progress,
+        '$.errored', json(coalesce(json_extract(progress, '$.broken'), '[]')),
+        '$.result', json(coalesce(json_extract(progress, '$.summary'), '{}'))
+    ), '$.broken', '$.summary')
+FROM old_job;
+UPDATE job SET progress = json_set(progress, '$.result.cause', (
+    SELECT cause FROM attempt WHERE attempt.job = job.id AND reason = json_extract(progress, '$.result.reason')
+)) WHERE json_extract(progress, '$.result.reason') IS NOT NULL;
 UPDATE job SET progress = json_set(progress, '$.result.hosts', json((
     SELECT json_group_array(json_extract(value, '$.node')) FROM json_each(
         (SELECT grants FROM attempt WHERE attempt.job = job.id ORDER BY started_at DESC LIMIT 1)
     ) WHERE json_extract(value, '$.node') != 'global'
 ))) WHERE json_extract(progress, '$.result.started_at') IS NOT NULL;
-DROP INDEX open_attempt;
-CREATE INDEX attempt_by_end ON attempt (ended_at, started_at);
 
-CREATE TABLE node_state (
-    node TEXT NOT NULL, queue TEXT, is_available INTEGER NOT NULL, user TEXT NOT NULL, reason TEXT NOT NULL,
-    time REAL NOT NULL, gpu TEXT
-);
-INSERT INTO node_state SELECT node, queue, 0, 'a manager', '', strftime('%s'), NULL FROM disabled;
-DROP TABLE disabled;
-
-CREATE TABLE reservation (
-    id INTEGER PRIMARY KEY, nodes TEXT NOT NULL, starts_at REAL NOT NULL, ends_at REAL NOT NULL, users TEXT NOT NULL,
-    projects TEXT NOT NULL, reason TEXT NOT NULL, manager TEXT NOT NULL
-);
+-- Version 3 kept neither the script nor the variables' names of a job that had ended.
+INSERT INTO launch (job, launch) SELECT job, json_remove(launch, '$.environment', '$.script')
+    FROM old_launch JOIN job ON id = job WHERE ended_at IS NOT NULL;

@@ -1,6 +1,7 @@
--- The job database, version 4. encoding.py describes the columns that hold JSON.
+-- The job database, version 4, for SQLite and PostgreSQL. encoding.py describes the columns that hold JSON.
+-- A table comes after those that it refers to.
 CREATE TABLE job (
-    id INTEGER PRIMARY KEY AUTOINCREMENT,
+    id INTEGER PRIMARY KEY,
     owner TEXT NOT NULL,
     name TEXT NOT NULL,
     state TEXT NOT NULL,
@@ -9,18 +10,25 @@ CREATE TABLE job (
     ended_at REAL,
     idempotency_key TEXT,
     spec TEXT NOT NULL,
-    progress TEXT NOT NULL,
-    UNIQUE (owner, idempotency_key)
+    progress TEXT NOT NULL
 );
+CREATE UNIQUE INDEX job_by_key ON job (owner, idempotency_key) WHERE idempotency_key IS NOT NULL;
 CREATE INDEX active_job ON job (id) WHERE ended_at IS NULL;
-CREATE INDEX job_by_owner ON job (owner);
+CREATE INDEX job_by_owner ON job (owner, id);
+CREATE INDEX job_by_name ON job (name, id);
 CREATE INDEX job_by_end ON job (ended_at) WHERE ended_at IS NOT NULL;
 
--- Apart from `job`, so that listing jobs does not read their environments.
-CREATE TABLE launch (job INTEGER PRIMARY KEY REFERENCES job ON DELETE CASCADE, launch TEXT NOT NULL);
+-- Scripts, environments and lists of variables' names, in JSON. A row goes with its last use.
+CREATE TABLE shared_text (hash BLOB PRIMARY KEY, uses INTEGER NOT NULL, text TEXT NOT NULL);
 
--- Scripts, and lists of variables' names, in JSON. A launch refers to them by their SHA-256.
-CREATE TABLE shared_text (hash TEXT PRIMARY KEY, text TEXT NOT NULL);
+-- The last three columns are hashes of shared texts.
+CREATE TABLE launch (
+    job INTEGER PRIMARY KEY REFERENCES job ON DELETE CASCADE,
+    launch TEXT NOT NULL,
+    script BLOB,
+    variables BLOB,
+    environment BLOB
+);
 
 -- A task gets its row when it is first dispatched.
 CREATE TABLE task (
@@ -52,6 +60,7 @@ CREATE TABLE attempt (
 ) WITHOUT ROWID;
 CREATE INDEX attempt_by_end ON attempt (ended_at, started_at);
 
+-- An attempt is charged to the hour of its end. When its record is deleted, it is spread over the hours that it ran.
 CREATE TABLE usage (
     hour INTEGER NOT NULL,
     owner TEXT NOT NULL,
@@ -63,10 +72,28 @@ CREATE TABLE usage (
     PRIMARY KEY (hour, owner, project, queue)
 ) WITHOUT ROWID;
 
+-- Sums of `usage`, from which a server learns the past year quickly.
+CREATE TABLE daily_usage (
+    day INTEGER NOT NULL,
+    owner TEXT NOT NULL,
+    project TEXT NOT NULL,
+    queue TEXT NOT NULL,
+    tasks INTEGER NOT NULL,
+    gpu_s REAL NOT NULL,
+    slot_s REAL NOT NULL,
+    PRIMARY KEY (day, owner, project, queue)
+) WITHOUT ROWID;
+
 -- What managers have done to nodes. The last row for a node, a queue and a GPU is in force.
 CREATE TABLE node_state (
-    node TEXT NOT NULL, queue TEXT, is_available INTEGER NOT NULL, user TEXT NOT NULL, reason TEXT NOT NULL,
-    time REAL NOT NULL, gpu TEXT
+    id INTEGER PRIMARY KEY,
+    node TEXT NOT NULL,
+    queue TEXT,
+    is_available INTEGER NOT NULL,
+    "user" TEXT NOT NULL,
+    reason TEXT NOT NULL,
+    time REAL NOT NULL,
+    gpu TEXT
 );
 
 -- Advance reservations. The nodes, users and projects are lists in JSON.
@@ -76,13 +103,39 @@ CREATE TABLE reservation (
 );
 
 CREATE TABLE token (
-    id INTEGER PRIMARY KEY AUTOINCREMENT,
-    user TEXT NOT NULL,
+    id INTEGER PRIMARY KEY,
+    "user" TEXT NOT NULL,
     name TEXT NOT NULL,
     hash TEXT NOT NULL UNIQUE,
     created_at REAL NOT NULL
 );
 
--- One row. The id labels the server's pods, and `engine` says where its jobs run.
-CREATE TABLE server (id TEXT NOT NULL, engine TEXT NOT NULL);
-INSERT INTO server VALUES (lower(hex(randomblob(8))), '{}');
+-- Numbers that never go down, such as the last id of each kind.
+CREATE TABLE counter (name TEXT PRIMARY KEY, value INTEGER NOT NULL) WITHOUT ROWID;
+
+-- One row. The id labels the server's pods, `engine` says where its jobs run, and `home` which server last led.
+CREATE TABLE server (id TEXT PRIMARY KEY, engine TEXT NOT NULL DEFAULT '{}', home TEXT);
+
+-- Whom `gpuyard admit` has admitted. `settings` is JSON.
+CREATE TABLE account (name TEXT PRIMARY KEY, settings TEXT NOT NULL);
+
+-- How an attempt used its GPUs. `record` is JSON.
+CREATE TABLE attempt_stats (
+    job INTEGER NOT NULL,
+    task INTEGER NOT NULL,
+    number INTEGER NOT NULL,
+    record TEXT NOT NULL,
+    PRIMARY KEY (job, task, number),
+    FOREIGN KEY (job, task, number) REFERENCES attempt ON DELETE CASCADE
+);
+
+CREATE TABLE gpu_use (
+    hour INTEGER NOT NULL,
+    owner TEXT NOT NULL,
+    project TEXT NOT NULL,
+    held_s REAL NOT NULL,
+    measured_s REAL NOT NULL,
+    busy_s REAL NOT NULL,
+    energy_j REAL,
+    PRIMARY KEY (hour, owner, project)
+) WITHOUT ROWID;
