@@ -1,4 +1,7 @@
-"""Runs tests on either engine: all of them with `--store=postgresql`, and those marked `both_stores` on both."""
+"""Runs tests on either engine: all with `--store=postgresql`, and those marked `both_stores` on both.
+
+It is imported before pytest takes it as a plugin, so: PYTEST_DONT_REWRITE
+"""
 
 import tempfile
 from pathlib import Path
