@@ -100,7 +100,7 @@ def stage(home: Home, copy: Path, keep_tokens: bool) -> Staged:
             # They may have been revoked since. Those that the present database has are put back later.
             store.database.engine.empty_tables(_ACCESS)
         if execute("SELECT 1 FROM sqlite_master WHERE name = 'backup_file'"):
-            files = {name: data for name, data in execute("SELECT * FROM backup_file")}
+            files = {row["name"]: row["data"] for row in execute("SELECT * FROM backup_file")}
             execute("DROP TABLE backup_file")
     copy.replace(home.restored)
     return Staged(len(jobs), files.get("config.toml"))

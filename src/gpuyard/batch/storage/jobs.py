@@ -82,7 +82,10 @@ class Store:
         return self.database.counter("job")
 
     def jobs_with_keys(self, owner: str, keys: Sequence[str]) -> dict[str, int]:
-        query = "SELECT idempotency_key, id FROM job INDEXED BY job_by_key WHERE owner = ? AND idempotency_key = ANY(?)"
+        query = (
+            "SELECT idempotency_key, id FROM job INDEXED BY job_by_key"
+            " WHERE owner = ? AND idempotency_key = ANY(?)"
+        )
         return {row[0]: row[1] for row in self._execute(query, owner, list(keys))} if keys else {}
 
     def launch(self, job: int) -> LaunchSpec:
