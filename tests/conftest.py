@@ -11,6 +11,8 @@ from tests.support.requirements import require, require_program, require_root, r
 from tests.support.yard import Yard
 from tests.tools.table import EARLIER_RELEASE, HOST_ROOT, LAB, missing_history
 
+pytest_plugins = ["tests.support.stores"]
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 

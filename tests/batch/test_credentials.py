@@ -2,11 +2,11 @@
 
 import json
 import socket
-import sqlite3
 from contextlib import closing
 
 import pytest
 
+from gpuyard.batch.storage.database import Database
 from gpuyard.client import Client, GpuyardError
 
 
@@ -15,8 +15,8 @@ def test_a_jobs_token_is_its_owner_without_a_managers_rights_and_only_while_it_r
         address = f"127.0.0.1:{free.getsockname()[1]}"
     yard.serve("--listen", address)
     owner = yard.submit("parent")["owner"]
-    with closing(sqlite3.connect(yard.home.database)) as database:
-        secret = json.loads(database.execute("SELECT notes FROM attempt").fetchone()[0])["secret"]
+    with closing(Database(yard.home.database)) as database:
+        secret = json.loads(database.execute("SELECT notes FROM attempt")[0][0])["secret"]
     job = Client(f"http://{address}", f"gpuyard-job.1.1.{secret}")
     assert job.submit(["true"])["owner"] == owner
     with pytest.raises(GpuyardError, match="operator privileges"):

@@ -230,6 +230,7 @@ async def test_a_filtered_list_takes_one_query_however_many_jobs_it_passes_over(
     assert query.call_count == 2
 
 
+@pytest.mark.sqlite_only
 @with_queue
 async def test_recent_accounting_does_not_read_old_history(queue):
     await queue.submit(name="old", tasks="1-640")

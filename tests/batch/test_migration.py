@@ -21,7 +21,7 @@ def stored(path, version, more=""):
 
 def layout(path):
     query = """SELECT t.type, t.name, c.name, c.type, c."notnull", c.pk FROM sqlite_master t
-        LEFT JOIN pragma_table_info(t.name) c ORDER BY t.name, c.cid"""
+        LEFT JOIN pragma_table_info(t.name) c WHERE t.name != 'sqlite_sequence' ORDER BY t.name, c.cid"""
     Store(path).close()
     with closing(sqlite3.connect(path)) as database:
         return database.execute(query).fetchall()
@@ -65,7 +65,7 @@ def test_version_3s_open_attempts_and_pod_marks_are_migrated(tmp_path):
 
 
 def test_a_migration_that_fails_leaves_the_database_as_it_was(tmp_path):
-    path = stored(tmp_path / "jobs.db", 3, "UPDATE attempt SET notes = 'damaged';")
+    path = stored(tmp_path / "jobs.db", 3, "UPDATE attempt SET grants = 'damaged';")
     with closing(sqlite3.connect(path)) as database:
         before = list(database.iterdump())
         with pytest.raises(StorageError, match="can't be opened"):

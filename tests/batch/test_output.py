@@ -2,13 +2,13 @@
 
 import json
 import os
-import sqlite3
 import subprocess
 from contextlib import closing
 from pathlib import Path
 
 import pytest
 
+from gpuyard.batch.storage.database import Database
 from gpuyard.client.follow import read_output
 from gpuyard.common.errors import GpuyardError
 from gpuyard.jobs.home import Home
@@ -56,7 +56,7 @@ def test_output_is_deleted_only_when_asked_and_after_the_whole_job(yard):
     yard.submit("array", f'echo kept; [ "$GPUYARD_TASK_ID" = 1 ] && exit; {HOLD}', tasks="1-2")
     until(lambda: yard.job("array")["tasks"]["succeeded"])
     yard.kill_server()
-    with closing(sqlite3.connect(yard.home.database)) as database, database:
+    with closing(Database(yard.home.database)) as database:
         database.execute("UPDATE job SET ended_at = 1 WHERE id = 1")
     for status in yard.home.spool.glob("*/status"):
         os.utime(status, (0, 0))

@@ -224,6 +224,7 @@ def test_the_status_of_a_newer_shepherd_is_refused_and_left_alone(yard):
     assert yard.client.wait(1)["exit_status"] == 7
 
 
+@pytest.mark.sqlite_only
 def test_a_full_disk_refuses_new_jobs_and_keeps_the_status_of_running_ones(yard):
     require_root()
     # The server has the small disk to itself, in a mount namespace; the test reaches it through /proc.
@@ -252,6 +253,7 @@ def restore(yard, version):
         database.executescript((FORMATS / f"jobs-{version}.sql").read_text())
 
 
+@pytest.mark.sqlite_only
 def test_schema_3_keeps_opening(yard):
     require_root()  # The stored job is root's.
     restore(yard, 3)
@@ -262,6 +264,7 @@ def test_schema_3_keeps_opening(yard):
 
 
 @pytest.mark.parametrize("version", [2, 3])
+@pytest.mark.sqlite_only
 def test_an_attempt_folder_and_a_config_of_version_1_keep_opening(yard, version):
     restore(yard, 3)
     shutil.copytree(FORMATS / f"attempt-{version}", yard.home.spool / "1.1.1", copy_function=shutil.copy)
@@ -273,6 +276,7 @@ def test_an_attempt_folder_and_a_config_of_version_1_keep_opening(yard, version)
     assert tomllib.loads(yard.home.config.read_text()).items() < config.items()
 
 
+@pytest.mark.sqlite_only
 def test_a_newer_or_damaged_database_is_refused_and_left_alone(yard):
     with closing(sqlite3.connect(yard.home.database)) as database:
         database.execute("PRAGMA user_version = 999")

@@ -31,6 +31,7 @@ from gpuyard.jobs.types import AttemptId, ExitResult, LaunchSpec, RunSettings, S
 from gpuyard.scheduler.cluster import Allocation
 from gpuyard.scheduler.nodes import Card, Node, Shape
 from gpuyard.scheduler.schedule import IdleWorkers
+from tests.support.stores import prepare_database
 
 LAUNCH = {"command": ["true"], "cwd": "/"}
 _SUCCESS = ExitResult(0)
@@ -135,6 +136,7 @@ class FakeRunner:
 async def open_dispatcher(
     database: Path, runner: Runner, config: Config | None = None
 ) -> AsyncIterator[Dispatcher]:
+    prepare_database(database)
     with closing(Store(database)) as store:
         dispatcher = Dispatcher(store, config or Config(), runner)
         async with runner.open(dispatcher):

@@ -10,6 +10,7 @@ from pathlib import Path
 from gpuyard.client.connection import Connection, stop_server
 from gpuyard.jobs.home import Home
 from gpuyard.jobs.spool import Spool
+from tests.support.stores import prepare_database
 from tests.support.waiting import is_running, until
 
 GPUYARD = Path(sys.executable).with_name("gpuyard")
@@ -43,6 +44,7 @@ class Yard:
         self.home = Home(folder / "home")
         self.home.path.mkdir(parents=True)
         self.home.config.write_text(config)
+        prepare_database(self.home.database)
         self.client = Connection(self.home, snapshot and str(snapshot))
         self.variables = {"GPUYARD_HOME": str(self.home.path), "GPUYARD_SNAPSHOT": str(snapshot or "")}
         self._processes = []

@@ -89,6 +89,9 @@ _BUILDS_A_ROOT = (_debian_12, missing_root, lambda: missing_program("mmdebstrap"
 
 CONDA = Tool("conda", "tools/conda.sh", inputs=("tools/conda.lock",), checks=(_linux_on_x86, _micromamba))
 LAB = Tool("lab", "tools/lab.sh", inputs=("tools/debian.sh",), checks=(_debian_12,), uses_conda=True)
+POSTGRESQL = Tool(
+    "postgresql", "tools/postgresql.sh", inputs=("tools/debian.sh",), checks=(_linux_on_x86, _debian_12)
+)
 CLIENTS = Tool(
     "clients", "tools/venv.sh", ("tools/clients.lock",), inputs=("tools/clients.lock",), uses_conda=True
 )
@@ -133,5 +136,5 @@ PROMTOOL = Tool("promtool", "tools/promtool.sh", inputs=("tools/debian.sh",), ch
 RANKS = Tool("ranks", "tools/ranks.sh", inputs=("tools/ranks.lock",), checks=CONDA.checks)
 
 # The slowest come first.
-FOR_MAKE_TEST = (HOST_ROOT, CONDA, NOVA, CLIENTS, EARLIER_RELEASE, LAB, BASE_IMAGE, PROMTOOL)
+FOR_MAKE_TEST = (HOST_ROOT, CONDA, NOVA, CLIENTS, EARLIER_RELEASE, LAB, BASE_IMAGE, PROMTOOL, POSTGRESQL)
 TOOLS = {tool.name: tool for tool in (*FOR_MAKE_TEST, GUEST, PEER_ROOT, HYPERQUEUE, RANKS)}

@@ -179,7 +179,7 @@ class Dispatcher:
 
     def _read_ledger(self) -> Ledger:
         ledger = Ledger(self.config.half_life_days * DAY_S)
-        for usage in self.store.history.usage(time.time() - _LEDGER_S):
+        for usage in self.store.usage.since(time.time() - _LEDGER_S):
             ledger.charge(usage.account, usage.gpu_s, usage.slot_s, usage.time)
         for scheduling_class, ran_s in self.store.history.run_times(_LEARNT_ATTEMPTS):
             ledger.run_times.learn(scheduling_class, ran_s)

@@ -81,7 +81,7 @@ class UsageQueries:
             total = totals[account.project, account.user]
             total[:] = total[0] + tasks, total[1] + gpu_s, total[2] + slot_s
 
-        for each in self._dispatcher.store.history.usage_between(since, until):
+        for each in self._dispatcher.store.usage.between(since, until):
             count(each.account, each.tasks, each.gpu_s, each.slot_s)
         for running in self._dispatcher.state.cluster.by_end:
             if (seconds := min(now, until) - max(running.start, since)) >= 0:
