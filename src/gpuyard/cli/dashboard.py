@@ -23,7 +23,7 @@ def dashboard(
     ] = 0,
     browser: Annotated[bool, typer.Option(help="Open a browser, if there is a display.")] = True,
     link: Annotated[
-        bool, typer.Option("--link", help=f"Print a link to the port of {SERVER_VARIABLE} itself, and end.")
+        bool, typer.Option("--link", help="Print a link to a remote server's own port, and end.")
     ] = False,
 ) -> None:
     """Show nodes, GPUs, the queue and usage in a browser. It prints a link that works once.
@@ -32,11 +32,13 @@ def dashboard(
     """
     if not link:
         _relay(connect(), port, browser)
-    elif address := os.environ.get(SERVER_VARIABLE, "").strip():
+    elif address := Connection.from_environment().url:
         url = address if "://" in address else f"http://{address}"
         print(connect().request_once("POST", "/v1/logins", {"url": url})["link"])
     else:
-        raise GpuyardError(f"--link needs {SERVER_VARIABLE} and a token; without them, leave it out")
+        raise GpuyardError(
+            f"--link needs {SERVER_VARIABLE} and a token, or a login; without them, leave it out"
+        )
 
 
 def _relay(client: Connection, port: int, wants_browser: bool) -> None:

@@ -21,7 +21,15 @@ from gpuyard.client.http import (
     say,
     send,
 )
-from gpuyard.common.environment import SERVER_VARIABLE, TOKEN_VARIABLE, pretend_source
+from gpuyard.client.saved_logins import read_logins
+from gpuyard.common.environment import (
+    ATTEMPT_VARIABLE,
+    HOME_VARIABLE,
+    SERVER_VARIABLE,
+    SNAPSHOT_VARIABLE,
+    TOKEN_VARIABLE,
+    pretend_source,
+)
 from gpuyard.common.errors import FolderNeededError, GpuyardError, RefusedError
 from gpuyard.common.json_types import Json
 from gpuyard.jobs.home import Home
@@ -32,6 +40,9 @@ if TYPE_CHECKING:
 
     from gpuyard.client.relayed import Relayed
     from gpuyard.client.remote import Remote
+
+LOGIN_OVERRIDES = (SERVER_VARIABLE, HOME_VARIABLE, SNAPSHOT_VARIABLE, ATTEMPT_VARIABLE)
+"""With any of these, a command does not use the saved login. The last keeps a job to its own server."""
 
 _TRIES = 3
 _RETRY_S = 0.2
@@ -49,6 +60,8 @@ class Connection:
     ) -> None:
         self.home = home
         self.snapshot = snapshot
+        self.url = url
+        self.login: Json | None = None
         self.remote: Remote | Relayed | None = None
         self._has_said_waiting = False
         if url and url.startswith("unix:/"):
@@ -62,8 +75,19 @@ class Connection:
 
     @classmethod
     def from_environment(cls) -> "Connection":
+        if not any(map(os.environ.get, LOGIN_OVERRIDES)) and (saved := read_logins())["current"]:
+            return cls.from_login(saved["current"], saved["logins"][saved["current"]])
         url, token = (os.environ.get(name, "").strip() for name in (SERVER_VARIABLE, TOKEN_VARIABLE))
         return cls(Home.find(), pretend_source(), url, token)
+
+    @classmethod
+    def from_login(cls, url: str, login: Json) -> "Connection":
+        from gpuyard.client import remote
+
+        server = cls(Home.private())
+        server.url, server.login = url, login
+        server.remote = remote.Remote(url, login["token"], login["certificate"], is_login=True)
+        return server
 
     def request_once(
         self,
@@ -154,12 +178,22 @@ class Connection:
         The key makes the server store it once, however often it is sent. If the server goes away for good
         instead, this raises UnknownOutcomeError. If a cluster does not share the job's folder, that is sent.
         """
-        try:
-            return self._submit(job, key, path)
-        except FolderNeededError:
-            from gpuyard.client.folder import with_folders  # Importing tarfile is slow.
+        folders = {each.get("cwd") for each in (job, job.get("defaults", {}), *job.get("jobs", ()))}
+        # The server goes by a folder's path, and would take this machine's /home for the cluster's.
+        if not any(map(self.has_only_here, filter(None, folders))):
+            with suppress(FolderNeededError):
+                return self._submit(job, key, path)
+        from gpuyard.client.folder import with_folders  # Importing tarfile is slow.
 
-            return self._submit(with_folders(self, job), key, path)
+        return self._submit(with_folders(self, job), key, path)
+
+    def has_only_here(self, folder: str) -> bool:
+        """Whether the server's cluster can't have this folder, even if it shares one with the same path."""
+        if not self.login:
+            return False
+        from gpuyard.client.disks import is_only_here
+
+        return is_only_here(os.path.expanduser(folder))
 
     def _submit(self, job: Json, key: str | None, path: str) -> Json:
         if key is not None and not (key.isascii() and key.isprintable() and key.strip()):

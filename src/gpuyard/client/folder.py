@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING
 
+from gpuyard.client.saved_logins import logins_file
 from gpuyard.common.errors import GpuyardError, RefusedError
 from gpuyard.common.json_types import Json
 from gpuyard.jobs.folders import IGNORE_FILE, MAX_FILES, in_home, is_below
@@ -28,13 +29,15 @@ Entry = tuple[str, os.stat_result]
 def with_folders(server: "Connection", body: Json) -> Json:
     """Send each folder that a submission of one job or of many names, and return it with their keys."""
     rules, fields = server.request("GET", "/v1/folders"), dict[str, Json]()
+    if not rules["travels"]:
+        return body
 
     def completed(job: Json) -> Json:
         if not (cwd := job.get("cwd")):
             return job
         if cwd not in fields:
             folder = in_home(cwd, os.path.expanduser("~"))
-            if any(is_below(folder, each) for each in rules["shared"]):
+            if any(is_below(folder, each) for each in rules["shared"]) and not server.has_only_here(folder):
                 fields[cwd] = {"cwd": folder}
             elif os.path.isdir(folder):
                 fields[cwd] = {"cwd": folder, "folder_key": _send(server, folder, rules)}
@@ -51,7 +54,7 @@ def with_folders(server: "Connection", body: Json) -> Json:
 
 
 def _send(server: "Connection", folder: str, rules: Json) -> str:
-    entries = list_folder(folder, rules["max_mib"], [*rules["shared"], str(server.home.path)])
+    entries = list_folder(folder, rules["max_mib"], [*rules["shared"], str(server.home.path), logins_file()])
     facts = [(path, each.st_ino, each.st_size, each.st_mtime_ns, each.st_ctime_ns) for path, each in entries]
     key = hashlib.sha256(ascii((os.uname().nodename, folder, facts)).encode()).hexdigest()
     if not server.request("GET", f"/v1/folders/{key}")["stored"]:

@@ -1,29 +1,36 @@
-"""Reaching the server that GPUYARD_SERVER names."""
+"""Reaching the server that GPUYARD_SERVER or a login names."""
 
 import socket
 import ssl
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cached_property
 from urllib.parse import urlsplit
 
 from gpuyard.client.http import QUIET_S, TIMEOUT_S, ServerGoneError, SilenceError
 from gpuyard.common.environment import SERVER_VARIABLE, TOKEN_VARIABLE
 from gpuyard.common.errors import GpuyardError
 
-_CONNECT_TIMEOUT_S = 10
+CONNECT_TIMEOUT_S = 10
 _PORTS = {"http": 80, "https": 443}
 
 
 class Remote:
-    def __init__(self, address: str, token: str) -> None:
+    def __init__(
+        self, address: str, token: str, certificate: str | None = None, is_login: bool = False
+    ) -> None:
+        """With a `certificate`, only a server that has that very one is trusted, under any name."""
+        self._certificate = certificate
+        self._remedy = "check the network, or `gpuyard logout`" if is_login else f"check {SERVER_VARIABLE}"
         try:
             self._url = urlsplit(address if "://" in address else f"http://{address}")
             self._port = self._url.port or _PORTS.get(self._url.scheme)
         except ValueError:
             self._port = None
         if not (self._port and self._url.hostname and self._url.scheme in _PORTS) or " " in address:
-            raise GpuyardError(f"{SERVER_VARIABLE} is {address}; give a URL such as http://127.0.0.1:8750")
+            source = "the server's address" if is_login else SERVER_VARIABLE
+            raise GpuyardError(f"{source} is {address}; give a URL such as http://127.0.0.1:8750")
         if not token or not token.isascii() or not token.isprintable():
             raise GpuyardError(
                 f"{SERVER_VARIABLE} needs {TOKEN_VARIABLE}; make one with `gpuyard token create`"
@@ -31,12 +38,22 @@ class Remote:
         self.prefix = self._url.path.rstrip("/")
         self.headers = {"Host": self._url.netloc, "Authorization": f"Bearer {token}"}
 
+    @cached_property
+    def _tls(self) -> ssl.SSLContext:
+        if not self._certificate:
+            return ssl.create_default_context()
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        context.check_hostname = False
+        context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
+        context.load_verify_locations(cadata=self._certificate)
+        return context
+
     def connect(self, on_quiet: Callable[[], None], limit_s: float) -> socket.socket:
         try:
-            connection = socket.create_connection((self._url.hostname, self._port or 0), _CONNECT_TIMEOUT_S)
+            connection = socket.create_connection((self._url.hostname, self._port or 0), CONNECT_TIMEOUT_S)
             if self._url.scheme == "https":
                 connection.settimeout(QUIET_S)
-                connection = ssl.create_default_context().wrap_socket(
+                connection = self._tls.wrap_socket(
                     connection, server_hostname=self._url.hostname, do_handshake_on_connect=False
                 )
                 _shake_hands(connection, on_quiet, limit_s)
@@ -46,9 +63,12 @@ class Remote:
                     f"the token would reach {self._url.netloc} unencrypted; use https or an SSH tunnel"
                 )
         except (OSError, UnicodeError) as error:
-            raise ServerGoneError(
-                f"can't reach {self._url.netloc}: {error}; check {SERVER_VARIABLE}"
-            ) from error
+            if self._certificate and isinstance(error, ssl.SSLCertVerificationError):
+                raise GpuyardError(
+                    f"{self._url.netloc} does not have the certificate that you logged in with "
+                    f"({error.verify_message}); check the clock, or ask for a new invitation"
+                ) from error
+            raise ServerGoneError(f"can't reach {self._url.netloc}: {error}; {self._remedy}") from error
         connection.settimeout(TIMEOUT_S)
         return connection
 

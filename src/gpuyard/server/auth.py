@@ -61,13 +61,15 @@ class AuthMiddleware:
                 if not (job_owner := self._users.find_job_owner(token)):
                     return 401, "the token is that of a job which no longer runs"
                 who = job_owner.name
+            elif scope["path"] == "/v1/join":
+                if not (who := self._state.accounts.invited_user(token)):
+                    return 401, "this invitation has been used or has expired; ask for a new one"
             elif token:
                 who = self._tokens.user_of(token) or await self._users.review(token)
             if not who:
-                return (
-                    401,
-                    f"the token is missing or revoked; make one with `{self._users.token_command}`",
-                )
+                remedy = f"make one with `{self._users.token_command}`"
+                invitation = ", or ask for an invitation" if self._is_shared else ""
+                return 401, f"the token is missing or revoked; {remedy}{invitation}"
         elif b"origin" in headers or b"sec-fetch-site" in headers:
             # `ssh -L` can lead a port to the socket, and every site could then act as its user.
             return 403, "the socket does not serve browsers; use `gpuyard dashboard`"

@@ -1,4 +1,4 @@
-"""The users that send requests and own jobs, from config.toml or from the machine."""
+"""The users that send requests and own jobs, from config.toml, from `gpuyard admit` or from the machine."""
 
 import grp
 import hashlib
@@ -6,7 +6,7 @@ import os
 import pwd
 import re
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 
@@ -14,8 +14,28 @@ from gpuyard.batch.config.kubernetes import UserConfig
 from gpuyard.batch.config.server import Config, Restricted
 from gpuyard.batch.state.job import Job
 from gpuyard.common.errors import ForbiddenError
+from gpuyard.common.json_types import Json
 
 _GUEST = "guest."
+
+
+class Account(UserConfig):
+    """What `gpuyard admit` has stored of a user."""
+
+    administrator: bool = False
+
+
+class _ConfigWithAccounts(Config):
+    accounts: dict[str, Account]
+
+
+def with_accounts(config: Config, stored: Mapping[str, Json]) -> Config:
+    accounts = {name: Account.model_validate(each) for name, each in stored.items()}
+    return _ConfigWithAccounts.model_construct(**{**dict(config), "accounts": accounts})
+
+
+def accounts_of(config: Config) -> Mapping[str, Account]:
+    return config.accounts if isinstance(config, _ConfigWithAccounts) else {}
 
 
 @dataclass(frozen=True)
@@ -30,6 +50,7 @@ class User:
     projects: tuple[str, ...] = ()
     is_job: bool = False
     """The request comes from one of the user's jobs, which never has a manager's rights."""
+    is_administrator: bool = False
 
     @classmethod
     def find(cls, who: int | str) -> "User":
@@ -65,20 +86,36 @@ class User:
             return self.is_in(table.groups)
         return self.name in table.members or not self.groups.isdisjoint(table.groups)
 
+    @property
+    def may_admit(self) -> bool:
+        """The user that runs the server is always an administrator."""
+        return not self.is_job and (self.is_administrator or self.uid == os.geteuid())
+
     def is_manager(self, managers: Iterable[str]) -> bool:
-        """The user that runs the server is always a manager. In the list, `@name` is a group."""
+        """An administrator is always a manager. In the list, `@name` is a group."""
         if self.is_job:
             return False
-        return self.uid == os.geteuid() or any(
+        return self.may_admit or any(
             each[1:] in self.groups if each.startswith("@") else each == self.name for each in managers
         )
 
 
 def find_user(who: int | str, config: Config) -> User:
-    """From `[users]`, or else from the machine."""
+    """From `[users]`, or else from the user's account, or else from the machine."""
+    user = _find_identity(who, config)
+    account = accounts_of(config).get(user.name)
+    # On a login node, a local user can have the name of an account that is someone else's.
+    is_administrator = account and account.administrator and account.uid in (None, user.uid)
+    return replace(user, is_administrator=True) if is_administrator else user
+
+
+def _find_identity(who: int | str, config: Config) -> User:
     if isinstance(who, int):
         who = next((name for name, each in config.users.items() if each.uid == who), who)
     name, entry = str(who), config.users.get(str(who))
+    account = accounts_of(config).get(name) if isinstance(who, str) else None
+    if account and account.uid is not None and (entry is None or entry.uid is None):
+        entry = account.model_copy(update={"projects": entry.projects if entry else ()})
     if entry is None and name.startswith(_GUEST) and config.kubernetes.guest_uid is not None:
         entry = UserConfig(uid=config.kubernetes.guest_uid)
     if entry is None or entry.uid is None:
@@ -92,7 +129,7 @@ def find_user(who: int | str, config: Config) -> User:
 
 def owner_of(job: Job, config: Config) -> User:
     uid = job.spec.settings.uid
-    if job.owner in config.users or job.owner.startswith(_GUEST):
+    if job.owner in config.users or job.owner in accounts_of(config) or job.owner.startswith(_GUEST):
         user = find_user(job.owner, config)
     else:
         user = _account(os.geteuid() if uid == os.geteuid() else job.owner, int(time.monotonic()))
