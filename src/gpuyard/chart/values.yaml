@@ -6,6 +6,8 @@ image:
   pullPolicy: IfNotPresent
 imagePullSecrets: []
 
+# False leaves the agent out, where something else offers the GPUs.
+agents: true
 # The agent's settings: the keys of [pools.NAME.agent] in cluster.toml.
 agent: {}
 # Without one, the agent runs on every Linux node, and offers nothing where there is no GPU.
@@ -38,13 +40,25 @@ server:
   config: ""
   # One that exists. By default RELEASE-jobs is created.
   jobsNamespace: ""
-  storage: {size: 20Gi, className: ""}
+  storage:
+    size: 20Gi
+    className: ""
+    # In place of a storage class: a folder that exists on one node.
+    local: {node: "", path: ""}
   serviceType: ClusterIP
+  # With 0, Kubernetes chooses it.
+  nodePort: 0
+  serviceAnnotations: {}
+  loadBalancerSourceRanges: []
   # Of type kubernetes.io/tls. By default a certificate is made for the Service, localhost and `hostnames`.
   tlsSecret: ""
+  # Names or IP addresses.
   hostnames: []
   nodeSelector: {}
   tolerations: []
   resources:
     requests: {cpu: 100m, memory: 256Mi}
   extraEnv: []
+
+# What `gpuyard up` records of a release that it manages.
+up: {}

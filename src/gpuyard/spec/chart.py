@@ -14,15 +14,19 @@ from gpuyard.spec.schema import ClusterSpec, Pool
 CHART = Path(__file__).parents[1] / "chart"
 
 
-def chart_values(spec: ClusterSpec) -> dict[str, Any]:
-    """Return the chart's values. A pool whose hosts run the agent as a service gets no DaemonSet."""
-    for_containers = {name: pool for name, pool in spec.pools.items() if pool.use == "containers"}
-    pools = {
+def pools_with_agents(spec: ClusterSpec) -> dict[str, Pool]:
+    """The pools that get a DaemonSet. One whose hosts run the agent as a service does not."""
+    return {
         name: pool
-        for name, pool in for_containers.items()
-        if (pool.gpu or pool.hosts) and not (pool.agent and pool.agent.kubeconfig)
+        for name, pool in spec.pools.items()
+        if pool.use == "containers"
+        and (pool.gpu or pool.hosts)
+        and not (pool.agent and pool.agent.kubeconfig)
     }
-    if not pools:
+
+
+def chart_values(spec: ClusterSpec) -> dict[str, Any]:
+    if not (pools := pools_with_agents(spec)):
         raise RefusedError(
             "no pool is left for the chart: it takes those with GPUs for containers, "
             "and no kubeconfig under [agent]"
@@ -49,6 +53,7 @@ def values_schema() -> dict[str, Any]:
 
     settings = AgentSettings.model_json_schema()
     text, objects = {"type": "string"}, {"type": "array", "items": {"type": "object"}}
+    texts = {"type": "array", "items": text}
     agent, selector = {"$ref": "#/$defs/AgentSettings"}, {"type": "object", "additionalProperties": text}
     pool = table(
         agent=agent, nodeSelector=selector, hostnames={"type": "array", "items": text, "minItems": 1}
@@ -63,6 +68,7 @@ def values_schema() -> dict[str, Any]:
                 pullPolicy={"enum": ["Always", "IfNotPresent", "Never"]},
             ),
             imagePullSecrets=objects,
+            agents={"type": "boolean"},
             agent=agent,
             nodeSelector=selector,
             pools={
@@ -82,15 +88,19 @@ def values_schema() -> dict[str, Any]:
                 enabled={"type": "boolean"},
                 config=text,
                 jobsNamespace=text,
-                storage=table(size=text, className=text),
+                storage=table(size=text, className=text, local=table(node=text, path=text)),
                 serviceType={"enum": ["ClusterIP", "NodePort", "LoadBalancer"]},
+                nodePort={"type": "integer", "minimum": 0, "maximum": 65535},
+                serviceAnnotations=selector,
+                loadBalancerSourceRanges=texts,
                 tlsSecret=text,
-                hostnames={"type": "array", "items": text},
+                hostnames=texts,
                 nodeSelector=selector,
                 tolerations=objects,
                 resources={"type": "object"},
                 extraEnv=objects,
             ),
+            up=table(spec=text, chart=text, sharedFolders=texts),
             # Helm adds this where the chart is part of another.
             **{"global": {"type": "object"}},
         ),

@@ -9,6 +9,7 @@ from gpuyard.catalog.kinds import find_kind
 from gpuyard.catalog.mig import cards_of
 from gpuyard.common.errors import GpuyardError, RefusedError
 from gpuyard.common.text import listed
+from gpuyard.jobs.folders import is_below
 
 Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.+-]*$")]
 Id = Annotated[int, Field(ge=0, lt=2**31)]
@@ -71,6 +72,9 @@ class GangConfig(Table):
     """Annotations for each of the job's pods, such as Multus's `k8s.v1.cni.cncf.io/networks`."""
     host_network: bool = False
     """Run the job's pods in their nodes' network."""
+    rdma: bool = False
+    """Give the job's pods the InfiniBand or RoCE devices that the agent offers, and for RoCE their nodes'
+    network too. `gpuyard up` sets it."""
 
 
 class GrowingPool(Table):
@@ -160,3 +164,10 @@ class KubernetesConfig(Table):
     """Node pools that a cluster autoscaler can grow."""
     max_demand_pods: int = Field(default=32, ge=0, le=1000)
     """The most pending pods that show the autoscaler what waits."""
+
+    def for_folder(self, cwd: str | None, folder_key: str | None) -> Self:
+        """A folder that was sent all the same is not the cluster's, so its job lacks the volumes above it."""
+        if not (cwd and folder_key):
+            return self
+        volumes = tuple(each for each in self.volumes if not is_below(cwd, each.path))
+        return self if volumes == self.volumes else self.model_copy(update={"volumes": volumes})

@@ -16,7 +16,7 @@ app.kubernetes.io/managed-by: {{ .Release.Service | quote }}
 {{/* As JSON: each pool with all its settings. Without pools there is one, for every node. */}}
 {{- define "gpuyard.pools" -}}
 {{- $pools := dict }}
-{{- range $name, $pool := .Values.pools | default (dict "all" dict) }}
+{{- range $name, $pool := ternary (.Values.pools | default (dict "all" dict)) dict .Values.agents }}
   {{- $agent := deepCopy $.Values.agent }}
   {{- range $key, $value := $pool.agent }}{{ $_ := set $agent $key $value }}{{ end }}
   {{- $selector := merge (dict) ($pool.nodeSelector | default dict) $.Values.nodeSelector (dict "kubernetes.io/os" "linux") }}

@@ -2,6 +2,9 @@
 {{- $name := include "gpuyard.server" . }}
 {{- $server := .Values.server }}
 {{- $tls := $server.tlsSecret | default (printf "%s-tls" $name) }}
+{{- /* The volume holds the queue and all history. */}}
+{{- $kept := dict "helm.sh/resource-policy" "keep" }}
+{{- with .Values.up.spec }}{{ $_ := set $kept "gpuyard.io/spec" . }}{{ end }}
 apiVersion: v1
 kind: ConfigMap
 metadata:
@@ -22,11 +25,34 @@ metadata:
 data: {{ toJson .data }}
 {{- else }}
 {{- $service := printf "%s.%s" $name .Release.Namespace }}
-{{- $names := concat (list "localhost" $service (printf "%s.svc" $service)) $server.hostnames }}
+{{- $names := list "localhost" $service (printf "%s.svc" $service) }}
+{{- $addresses := list "127.0.0.1" }}
+{{- range $server.hostnames }}
+{{- if regexMatch "^[0-9.]+$|:" . }}{{ $addresses = append $addresses . }}{{ else }}{{ $names = append $names . }}{{ end }}
+{{- end }}
 {{- $authority := genCA "gpuyard" 3650 }}
-{{- $made := genSignedCert $name (list "127.0.0.1") $names 3650 $authority }}
+{{- $made := genSignedCert $name $addresses $names 3650 $authority }}
 data: {{ dict "tls.crt" (b64enc $made.Cert) "tls.key" (b64enc $made.Key) "ca.crt" (b64enc $authority.Cert) | toJson }}
 {{- end }}
+{{- end }}
+{{- $local := $server.storage.local }}
+{{- if $local.node }}
+---
+apiVersion: v1
+kind: PersistentVolume
+metadata:
+  name: {{ $name | quote }}
+  labels: {{- include "gpuyard.labels" . | nindent 4 }}
+  annotations: {{ merge (dict "gpuyard.io/node" $local.node) $kept | toJson }}
+spec:
+  accessModes: [ReadWriteOncePod]
+  capacity: {storage: {{ $server.storage.size | quote }}}
+  claimRef: {namespace: {{ .Release.Namespace | quote }}, name: {{ $name | quote }}}
+  local: {path: {{ required "set server.storage.local.path" $local.path | quote }}}
+  nodeAffinity:
+    required:
+      nodeSelectorTerms:
+        - matchExpressions: [{key: kubernetes.io/hostname, operator: In, values: [{{ $local.node | quote }}]}]
 {{- end }}
 ---
 apiVersion: v1
@@ -34,14 +60,16 @@ kind: PersistentVolumeClaim
 metadata:
   name: {{ $name | quote }}
   labels: {{- include "gpuyard.labels" . | nindent 4 }}
-  # It holds the queue and all history.
-  annotations: {helm.sh/resource-policy: keep}
+  annotations: {{ toJson $kept }}
 spec:
   # Two servers on one database would each start every job.
   accessModes: [ReadWriteOncePod]
   resources: {requests: {storage: {{ $server.storage.size | quote }}}}
-  {{- with $server.storage.className }}
-  storageClassName: {{ . | quote }}
+  {{- if $local.node }}
+  storageClassName: ""
+  volumeName: {{ $name | quote }}
+  {{- else if $server.storage.className }}
+  storageClassName: {{ $server.storage.className | quote }}
   {{- end }}
 ---
 apiVersion: v1
@@ -49,12 +77,16 @@ kind: Service
 metadata:
   name: {{ $name | quote }}
   labels: {{- include "gpuyard.labels" . | nindent 4 }}
+  annotations: {{ toJson $server.serviceAnnotations }}
 spec:
   type: {{ $server.serviceType }}
+  {{- with $server.loadBalancerSourceRanges }}
+  loadBalancerSourceRanges: {{ toJson . }}
+  {{- end }}
   selector:
     app.kubernetes.io/instance: {{ .Release.Name | quote }}
     app.kubernetes.io/component: server
-  ports: [{name: https, port: 8750, targetPort: https}]
+  ports: [{name: https, port: 8750, targetPort: https{{ with $server.nodePort }}, nodePort: {{ int . }}{{ end }}}]
 ---
 apiVersion: apps/v1
 kind: Deployment
@@ -108,7 +140,7 @@ spec:
             {{- end }}
           ports: [{name: https, containerPort: 8750}]
           # It reads the whole cluster and its queue before it answers.
-          startupProbe: {httpGet: {path: /livez, port: https, scheme: HTTPS}, periodSeconds: 2, failureThreshold: 300}
+          startupProbe: {httpGet: {path: /livez, port: https, scheme: HTTPS}, periodSeconds: 1, failureThreshold: 600}
           livenessProbe: {httpGet: {path: /livez, port: https, scheme: HTTPS}, periodSeconds: 20, timeoutSeconds: 15}
           readinessProbe: {httpGet: {path: /livez, port: https, scheme: HTTPS}, periodSeconds: 5, timeoutSeconds: 5}
           resources: {{ toJson $server.resources }}

@@ -6,6 +6,7 @@ import os
 import stat
 from collections.abc import Sequence
 
+from gpuyard.batch.config.users import accounts_of
 from gpuyard.batch.state.attempt import Attempt
 from gpuyard.common.errors import ForbiddenError, GpuyardError, RefusedError
 from gpuyard.common.json_types import Json
@@ -31,7 +32,7 @@ class PodBuilder:
             raise RefusedError(
                 "the job needs an image: give --image, or -l docker_images=NAME, or the server a default"
             )
-        if self._is_shared and job.uid == 0 and not settings.allow_root:
+        if self._is_shared and job.uid == 0 and not (settings.allow_root or self._is_administrators(job)):
             raise ForbiddenError("root may not run jobs here; allow_root in [kubernetes] permits it")
         hosts = self._cache.in_use()
         if (
@@ -44,7 +45,14 @@ class PodBuilder:
     def _needs_strict_groups(self, job: RunSettings) -> bool:
         settings = self._cache.config.kubernetes
         is_foreign = job.image not in (None, settings.image) and not settings.trust_images
-        return self._is_shared and is_foreign and bool(settings.volumes or settings.host_paths)
+        has_files = settings.volumes or settings.host_paths
+        return self._is_shared and is_foreign and bool(has_files) and not self._is_administrators(job)
+
+    def _is_administrators(self, job: RunSettings) -> bool:
+        """An administrator can admit anyone with any uid and groups, so these guards would protect nothing."""
+        return any(
+            each.administrator and each.uid == job.uid for each in accounts_of(self._cache.config).values()
+        )
 
     def validate_launch(self, launch: Json) -> list[str]:
         host_mounts(launch.get("volumes", ()), self._cache.config.kubernetes)
@@ -66,7 +74,8 @@ class PodBuilder:
         pods: Sequence[Pod],
         has_own_folder: bool,
     ) -> list[Json]:
-        manager, server, settings = self._manager, self._cache.server, self._cache.config.kubernetes
+        manager, server = self._manager, self._cache.server
+        settings = self._cache.config.kubernetes.for_folder(launch.cwd, launch.folder_key)
         self.validate(job := attempt.job.spec.settings)
         if self._needs_strict_groups(job) and not all(pod.host.has_strict_groups for pod in pods):
             # Other nodes would do, so the job waits.

@@ -11,6 +11,7 @@ from gpuyard.batch.state.attempt import Attempt
 from gpuyard.common.errors import ForbiddenError, RefusedError
 from gpuyard.common.json_types import Json
 from gpuyard.common.text import listed
+from gpuyard.jobs.folders import is_below
 from gpuyard.kube.names import DRA_DRIVER
 from gpuyard.runners.kubernetes.nodes.gpus import Offer
 from gpuyard.runners.kubernetes.nodes.host import Host
@@ -132,6 +133,12 @@ def job_pod(
         f"{SCRATCH}/tmp": {"emptyDir": {}},
         WORK_FOLDER: {"emptyDir": {}},
         "/dev/shm": {"emptyDir": shm},
+        # Only root can enter an image's own /root.
+        **(
+            {"/root": {"emptyDir": {}}}
+            if has_own_folder and user.uid and is_below(task.folder, "/root")
+            else {}
+        ),
         **({task.folder: {"emptyDir": {}}} if has_own_folder else {}),
     }
     shared = {each.path: each for each in (*settings.volumes, *mounts) if each.path not in volumes}
@@ -145,10 +152,7 @@ def job_pod(
         "command": ["/bin/sh", "-c", f". {SECRET_FOLDER}/worker; work"],
         "env": [{"name": name, "value": value} for name, value in variables.items()],
         "volumeMounts": [
-            *(
-                {"name": f"v{at}", "mountPath": path, "readOnly": path in shared and shared[path].read_only}
-                for at, path in enumerate(volumes)
-            ),
+            *(_mount(f"v{at}", path, shared.get(path)) for at, path in enumerate(volumes)),
             *({"name": "v0", "mountPath": f"/etc/{name}", "subPath": name} for name in ("passwd", "group")),
         ],
     }
@@ -199,6 +203,12 @@ def _add_hosts_file(spec: Json) -> None:
     ]
     hosts = {"name": scratch["name"], "mountPath": "/etc/hosts", "subPath": posixpath.basename(HOSTS_FILE)}
     job["volumeMounts"].append(hosts)
+
+
+def _mount(name: str, path: str, volume: SharedVolume | None) -> Json:
+    mount = {"name": name, "mountPath": path, "readOnly": bool(volume and volume.read_only)}
+    # An automounter mounts a user's home only when the job first enters it.
+    return mount | ({"mountPropagation": "HostToContainer"} if volume and volume.host_path else {})
 
 
 def _volume_source(volume: SharedVolume) -> Json:
