@@ -59,7 +59,6 @@ def install(spec: ClusterSpec, site: Site, say: Say) -> Installed:
     # A site's own certificate is renewed, so it is not pinned.
     certificate = None if found.values["server"].get("tlsSecret") else objects.certificate()
     nodes = log_in(spec, site, objects, url, certificate, person).request("GET", "/v1/nodes")["nodes"]
-    nodes = [each for each in nodes if each["state"] != "planned"]
     size = f"{counted(sum(len(each['gpus']) for each in nodes), 'GPU')} on {counted(len(nodes), 'node')}"
     lines = [
         *(f"Note: {note}." for note in found.sharing.notes),
