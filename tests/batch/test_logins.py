@@ -33,7 +33,8 @@ from gpuyard.server.runner_choice import RunnerOptions
 home = Home.private()
 home.is_shared = True
 tls = Path("own.pem"), Path("own.key")
-serve(Options(home, RunnerOptions(sys.argv[1]), ("127.0.0.1", int(sys.argv[2])), tls), lambda: print(flush=True))
+options = Options(home, RunnerOptions(sys.argv[1]), ("127.0.0.1", int(sys.argv[2])), tls)
+serve(options, lambda: print(flush=True))
 """
 CONFIG = 'slots = 4\nmanagers = ["manager1"]\n[users.listed]\nuid = 4500\n'
 

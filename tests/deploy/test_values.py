@@ -76,7 +76,8 @@ def test_the_plan_for_bare_hosts(tmp_path, monkeypatch):
     monkeypatch.delenv("SUDO_USER", raising=False)
     assert queue.plan(spec_of(HOSTS), site_in(tmp_path)) == [
         "Start the agent on the nodes of train",
-        "Start the queue's server at https://10.0.0.1:30750, with its database in /var/lib/gpuyard-queue on gpu01",
+        "Start the queue's server at https://10.0.0.1:30750, "
+        "with its database in /var/lib/gpuyard-queue on gpu01",
         "Give jobs /home, which all hosts share",
         "Log you in to the queue, where your jobs run as admin",
     ]

@@ -20,7 +20,7 @@ def login(
         str | None,
         typer.Argument(
             metavar="[URL]",
-            help="An invitation, or - to read one. A server that you have logged in to before is switched to.",
+            help="An invitation, or - to read one. The address of an earlier login switches to that.",
             show_default="list the logins",
         ),
     ] = None,

@@ -62,7 +62,7 @@ def admit(
         identity = _identity_on_the_cluster(server, name) or identity
     body = identity | {"administrator": administrator}
     admitted = server.request_once("POST", f"/v1/users/{name}/invitation", body)
-    certificate = server.login and server.login["certificate"]
+    certificate = server.login["certificate"] if server.login else None
     link = None
     if address:
         address = address.rstrip("/") if "://" in address else f"https://{address}"

@@ -1,4 +1,4 @@
-"""The Kubernetes objects of the installed chart: reading them, waiting for them, and deleting those it keeps."""
+"""The Kubernetes objects of the installed chart: reading, awaiting and deleting them."""
 
 import base64
 import os

@@ -146,9 +146,9 @@ class Comparison:
     def _changes_to(self, installed: Revision) -> Iterator[str]:
         assert self.objects
         if self.replaces_volume and self.volume_host:
-            yield f"Start an EMPTY queue on {self.volume_host.node}; the old database stays on {self.volume_node}"
+            yield f"Start an EMPTY queue on {self.volume_host.node}; the old one stays on {self.volume_node}"
         if changed := [
-            str(each) for each in value_differences(*map(_readable, (installed.values, self.values)))
+            str(each) for each in value_differences(_readable(installed.values), _readable(self.values))
         ]:
             yield f"Update the agent and the queue's server, while jobs go on running: {'; '.join(changed)}"
         elif installed.status != "deployed":

@@ -77,13 +77,13 @@ def plan_removal(spec: ClusterSpec, site: Site) -> list[str]:
     if not _is_installed(Comparison(spec, site)):
         return []
     return [
-        "Remove the agent and the queue, with its running jobs and the output that it keeps. Its database is "
-        f"first copied to {_backup_folder()}"
+        "Remove the agent and the queue, with its running jobs and the output that it keeps. "
+        f"Its database is first copied to {_backup_folder()}"
     ]
 
 
 def _is_installed(found: Comparison) -> bool:
-    # Once the release is gone, only an annotation tells a volume that `up` made from that of a site's own release.
+    # Once the release is gone, an annotation says whether `up` made the volume.
     return bool(found.objects and (found.installed or found.objects.has_volume_of(found.spec.name)))
 
 

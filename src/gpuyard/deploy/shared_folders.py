@@ -15,9 +15,9 @@ from gpuyard.deploy.site import HOSTS_AT_ONCE, Host
 from gpuyard.jobs.folders import is_below
 from gpuyard.remote.parallel import in_parallel
 
-_NETWORK_TYPES = frozenset(
-    "autofs beegfs ceph cifs fuse.ceph-fuse fuse.daos fuse.glusterfs fuse.juicefs gpfs lustre nfs nfs4 panfs "
-    "smb3 wekafs".split()
+_NETWORK_TYPES = (
+    *("autofs", "beegfs", "ceph", "cifs", "gpfs", "lustre", "nfs", "nfs4", "panfs", "smb3", "wekafs"),
+    *("fuse.ceph-fuse", "fuse.daos", "fuse.glusterfs", "fuse.juicefs"),
 )
 # These would hide a part of a job's image, or show a job the host's own files.
 _SYSTEM_FOLDER = re.compile(
@@ -175,7 +175,8 @@ def _share_locks(hosts: Sequence[Host], paths: Sequence[str]) -> set[str]:
     [ ! -d "$path" ] || (flock -s -w 5 9 && {{ sleep {_LOCK_S} > /dev/null 2>&1 & echo $!; }}) 9< "$path" || :
 done"""
     test = f"""for path in {words}; do
-    [ ! -d "$path" ] || (flock -x -w 1 -E {_LOCKED} 9) 9< "$path" || [ $? != {_LOCKED} ] || printf '%s\\n' "$path"
+    [ ! -d "$path" ] || (flock -x -w 1 -E {_LOCKED} 9) 9< "$path" || [ $? != {_LOCKED} ] ||
+        printf '%s\\n' "$path"
 done"""
     holders = [word for word in first.transport.run(hold).split() if word.isdecimal()]
     try:

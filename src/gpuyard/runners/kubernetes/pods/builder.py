@@ -49,7 +49,7 @@ class PodBuilder:
         return self._is_shared and is_foreign and bool(has_files) and not self._is_administrators(job)
 
     def _is_administrators(self, job: RunSettings) -> bool:
-        """An administrator can admit anyone with any uid and groups, so these guards would protect nothing."""
+        """An administrator can admit anyone with any uid and groups, so the guards protect nothing."""
         return any(
             each.administrator and each.uid == job.uid for each in accounts_of(self._cache.config).values()
         )
