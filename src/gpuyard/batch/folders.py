@@ -27,7 +27,11 @@ class JobFolders:
 
     def rules(self) -> Json:
         settings = self._dispatcher.config.kubernetes
-        return {"max_mib": settings.max_folder_mib, "shared": [each.path for each in settings.volumes]}
+        return {
+            "travels": isinstance(self._dispatcher.runner, TravellingFolders),
+            "max_mib": settings.max_folder_mib,
+            "shared": [each.path for each in settings.volumes],
+        }
 
     def has_archive(self, caller: Caller, key: str) -> bool:
         return folders.archive_path(self._home, caller.user.uid, key).exists()

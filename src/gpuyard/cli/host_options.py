@@ -64,7 +64,15 @@ def check_spec(path: Path) -> "Checked":
 
     if path == DEFAULT_SPEC and not path.exists():
         raise NotFoundError(f"there is no {path} here; name a spec, or write one with `gpuyard init`")
-    return check_file(path, platform_rules)
+    return check_file(path, lambda spec: [*platform_rules(spec), *_queue_rules(spec)])
+
+
+def _queue_rules(spec: "ClusterSpec") -> Iterable["Problem"]:
+    if "queue" not in spec.model_fields_set:
+        return ()
+    from gpuyard.deploy.settings import queue_rules  # The queue's settings are slow to import.
+
+    return queue_rules(spec)
 
 
 def check_names(kind: str, asked: Iterable[str], known: Collection[str]) -> None:

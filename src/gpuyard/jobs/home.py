@@ -13,7 +13,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from pathlib import Path
 
-_LOCAL_FILE_SYSTEMS = frozenset(
+LOCAL_FILE_SYSTEMS = frozenset(
     {"bcachefs", "btrfs", "ext2", "ext3", "ext4", "f2fs", "overlay", "tmpfs", "xfs", "zfs"}
 )
 SHARED_CONFIG = "/etc/gpuyard/config.toml"
@@ -141,7 +141,7 @@ def _is_local(path: str) -> bool:
         mounts = [line.split() for line in os.fsdecode(file.read()).splitlines()]
     types = {mount[1].replace("\\040", " "): mount[2] for mount in mounts}
     found = (types[folder] for folder in _upwards(os.path.realpath(path)) if folder in types)
-    return next(found, None) in _LOCAL_FILE_SYSTEMS
+    return next(found, None) in LOCAL_FILE_SYSTEMS
 
 
 def _upwards(folder: str) -> Iterator[str]:

@@ -55,6 +55,7 @@ class SshTransport(Transport):
             if not os.path.isfile(path):
                 raise HostError(f"{path} does not exist; check the SSH settings")
         super().__init__(target)
+        self.login = login
         self._arguments = _arguments(target, login)
         self._socket_folder: TemporaryDirectory[str] | None = None
 

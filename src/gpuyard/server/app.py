@@ -14,7 +14,18 @@ from gpuyard.common.json_types import Json
 from gpuyard.common.text import printable
 from gpuyard.server.app_state import AppState
 from gpuyard.server.dashboard import routes as dashboard
-from gpuyard.server.routes import cluster, commands, folders, jobs, nodes, reservations, slurm, steps, streams
+from gpuyard.server.routes import (
+    cluster,
+    commands,
+    folders,
+    jobs,
+    nodes,
+    reservations,
+    slurm,
+    steps,
+    streams,
+    users,
+)
 
 
 def _describe(problem: Json) -> str:
@@ -52,7 +63,7 @@ def create_app(state: AppState) -> FastAPI:
         title="gpuyard", version=__version__, openapi_url="/v1/openapi.json", docs_url=None, redoc_url=None
     )
     app.state.shared = state
-    for module in (jobs, streams, commands, steps, folders, nodes, reservations, slurm, cluster):
+    for module in (jobs, streams, commands, steps, folders, nodes, reservations, slurm, users, cluster):
         app.include_router(module.routes)
     app.add_api_route("/metrics", cluster.show_metrics, include_in_schema=False)
     dashboard.install(app)

@@ -6,10 +6,11 @@ from typing import Annotated
 
 from fastapi import Depends, Path, Query, Request
 
+from gpuyard.batch.account_service import AccountService
 from gpuyard.batch.caller import Caller, LoggedReads
 from gpuyard.batch.commands import CommandService
 from gpuyard.batch.config.server import load_config
-from gpuyard.batch.config.users import User
+from gpuyard.batch.config.users import User, with_accounts
 from gpuyard.batch.dispatcher import Dispatcher
 from gpuyard.batch.folders import JobFolders
 from gpuyard.batch.node_service import NodeService
@@ -53,6 +54,7 @@ class AppState:
         self.accounting, self.output = AccountingQueries(dispatcher), OutputQueries(dispatcher, home)
         self.node_pages = NodePages(dispatcher, self.nodes)
         self.streams = JobStreams(dispatcher, home)
+        self.accounts = AccountService(dispatcher, home.is_shared)
         self.folders = JobFolders(dispatcher, home)
         self.commands = CommandService(dispatcher)
         self.steps = StepService(dispatcher, home.path / "steps")
@@ -93,7 +95,7 @@ class AppState:
             config = load_config(self.home.config)
         except GpuyardError as error:
             raise GpuyardError(f"{error}; the settings are unchanged") from error
-        await self._dispatcher.reconfigure(config)
+        await self._dispatcher.reconfigure(with_accounts(config, self._dispatcher.store.accounts.all()))
         log.info("reloaded %s", self.home.config)
 
 

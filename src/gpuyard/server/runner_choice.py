@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from gpuyard.batch.config.server import Config
+from gpuyard.batch.config.users import with_accounts
 from gpuyard.batch.dispatcher import Dispatcher
 from gpuyard.batch.folders import JobFolders
 from gpuyard.batch.storage.jobs import Store
@@ -36,6 +37,7 @@ class OpenQueue(NamedTuple):
 async def open_queue(
     home: Home, store: Store, config: Config, options: RunnerOptions
 ) -> AsyncIterator[OpenQueue]:
+    config = with_accounts(config, store.accounts.all())
     server_id, last = store.server()
     # A client starts a server whenever there is none, and the cluster's jobs must not then run here.
     cluster = (

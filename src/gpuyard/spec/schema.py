@@ -24,6 +24,7 @@ from gpuyard.spec.fields import (
 )
 from gpuyard.spec.google import Gce, Gke, GkePool
 from gpuyard.spec.kubernetes import Kubernetes
+from gpuyard.spec.queue import Queue
 from gpuyard.spec.tke import Tke, TkePool
 from gpuyard.spec.tkgi import Tkgi, TkgiPool
 from gpuyard.spec.yaook import Yaook
@@ -211,6 +212,7 @@ class ClusterSpec(Table):
     """For each pool, the ids of what gpuyard did not make and may change. `gpuyard import` writes it."""
     ssh: Ssh = Ssh()
     kubernetes: Kubernetes = Kubernetes()
+    queue: Queue = Queue()
     mirrors: Mirrors = Mirrors()
     tkgi: Tkgi | None = None
     tke: Tke | None = None

@@ -16,17 +16,22 @@ Model = TypeVar("Model", bound=BaseModel)
 
 def load_settings(path: Path, model: type[Model], rules: Callable[[Model], Iterable[Problem]]) -> Model:
     document, text = read_toml(path)
-    try:
-        settings = model.model_validate(document)
-    except ValidationError as error:
-        problems = [explain(each, model) for each in error.errors()]
-    else:
-        problems = [*_booleans_as_numbers(document, settings.model_dump(), ()), *rules(settings)]
-        if not problems:
-            return settings
+    settings, problems = check_settings(document, model, rules)
+    if settings and not problems:
+        return settings
     lines = key_lines(text)
     places = (f"{path}:{line_of(each.path, lines)}" if each.path else path for each in problems)
     raise GpuyardError("; and ".join(map("{}: {}".format, places, problems)))
+
+
+def check_settings(
+    document: object, model: type[Model], rules: Callable[[Model], Iterable[Problem]]
+) -> tuple[Model | None, list[Problem]]:
+    try:
+        settings = model.model_validate(document)
+    except ValidationError as error:
+        return None, [explain(each, model) for each in error.errors()]
+    return settings, [*_booleans_as_numbers(document, settings.model_dump(), ()), *rules(settings)]
 
 
 def _booleans_as_numbers(written: object, read: object, path: KeyPath) -> Iterator[Problem]:

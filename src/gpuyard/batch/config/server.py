@@ -256,10 +256,10 @@ class Config(Table):
 
 
 def load_config(path: Path) -> Config:
-    return load_settings(path, Config, _likely_mistakes) if path.exists() else Config()
+    return load_settings(path, Config, likely_mistakes) if path.exists() else Config()
 
 
-def _likely_mistakes(config: Config) -> Iterator[Problem]:
+def likely_mistakes(config: Config) -> Iterator[Problem]:
     """Settings that are valid, but would silently not do what was meant."""
     tables: dict[KeyPath, tuple[dict[str, float], Collection[str]]] = {
         ("shares",): (config.shares, Config.model_fields)

@@ -16,6 +16,7 @@ from gpuyard.batch.state.events import (
     WindowSet,
 )
 from gpuyard.batch.state.job import Job
+from gpuyard.batch.storage.accounts import Accounts
 from gpuyard.batch.storage.database import Database
 from gpuyard.batch.storage.encoding import (
     decode_grants,
@@ -46,6 +47,7 @@ class Store:
         self.history, self.usage = History(database), UsageTotals(database)
         self.tokens, self.launches = Tokens(database), Launches(database.engine)
         self.windows = Windows(database)
+        self.accounts = Accounts(database, self.tokens)
         self._execute, self._execute_many = database.execute, database.execute_many
 
     @property

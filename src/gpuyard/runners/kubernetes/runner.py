@@ -296,7 +296,8 @@ class PodRunner(CommandCalls):
 
     def locate_output(self, job: Job, task: int, launch: LaunchSpec, host: str) -> OutputLocations:
         config = self._cache.config
-        return locate_output(job, task, launch, host, config, partial(can_write, settings=config.kubernetes))
+        settings = config.kubernetes.for_folder(launch.cwd, launch.folder_key)
+        return locate_output(job, task, launch, host, config, partial(can_write, settings=settings))
 
     async def write_input(self, attempt: Attempt, offset: int, data: bytes, is_last: bool) -> int | None:
         if (running := self._running.get(attempt.id)) and running.input:

@@ -34,6 +34,7 @@ def can_travel(folder: str, settings: KubernetesConfig) -> bool:
 
 def check_folder(home: Home, settings: KubernetesConfig, user: User, launch: Json) -> list[str]:
     """Returns warnings."""
+    settings = settings.for_folder(launch.get("cwd"), launch.get("folder_key"))
     settings = with_own_volumes(settings, launch.get("volumes", ()))
     folder, key = in_home(launch.get("cwd") or "~", user.home), launch.get("folder_key")
     travels = bool(launch.get("cwd")) and can_travel(folder, settings)

@@ -46,7 +46,9 @@ class TravellingFolder:
         self._attempt, self._launch, self._script, self._home = attempt, launch, script, home
         self._spool = Spool(home.spool, attempt.job.id, attempt.number, attempt.task)
         self._max_output_mib, folder = config.max_output_mib, script.task.folder
-        settings = with_own_volumes(config.kubernetes, launch.volumes)
+        settings = with_own_volumes(
+            config.kubernetes.for_folder(launch.cwd, launch.folder_key), launch.volumes
+        )
         self.is_watched = not is_shared(folder, settings)
         self.has_own_volume = bool(launch.folder_key) and can_travel(folder, settings)
         shared = (each.path for each in settings.volumes if folders.is_below(each.path, folder))

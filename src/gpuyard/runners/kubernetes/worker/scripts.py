@@ -87,7 +87,8 @@ class TaskScript:
     """The scripts that a pod runs for one attempt: its task, and further commands. They use worker.sh."""
 
     def __init__(self, attempt: Attempt, launch: LaunchSpec, user: User, config: Config, arch: str) -> None:
-        self._attempt, self._launch, self._settings = attempt, launch, config.kubernetes
+        self._attempt, self._launch = attempt, launch
+        self._settings = config.kubernetes.for_folder(launch.cwd, launch.folder_key)
         self._programs = programs_folder(arch)
         # A container has only its own GPUs, which count from 0.
         gpu_ids = [str(number) for number in range(len(attempt.host_grants[0].cards))]
