@@ -2,9 +2,11 @@
 
 import os
 import sys
+from collections.abc import Callable
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal, cast
 
 import typer
 
@@ -15,7 +17,11 @@ from gpuyard.common.errors import RefusedError
 from gpuyard.common.text import printable
 
 if TYPE_CHECKING:
+    from gpuyard.health.speeds import Speed
     from gpuyard.hosts.doctor.chain import Link
+
+_BURN_IN_S = 300
+_AFTER_THE_LOAD_S = 3600
 
 
 def doctor(
@@ -109,23 +115,44 @@ def verify(
     host: OneHost = None,
     spec_file: SshFrom = None,
     known_good: KnownGood = None,
+    burns_in: Annotated[
+        bool,
+        typer.Option(
+            "--burn-in",
+            help="Load all GPUs, test their memory, and name slow cards and links. For idle hosts.",
+        ),
+    ] = False,
+    seconds: Annotated[
+        int | None,
+        typer.Option(
+            min=1, max=86400, metavar="S", help="How long --burn-in loads them.", show_default="300"
+        ),
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Run a small kernel on each GPU, check its result, and record what passed as known good.
 
     Example: gpuyard verify --host gpu01
     """
-    from gpuyard.hosts.apply.verify import Result, known_good_records, verify_gpus
+    from gpuyard.hosts.apply.verify import Result, burn_in, known_good_records, verify_gpus
     from gpuyard.hosts.survey.facts import Facts
     from gpuyard.solvers.known_good import add_records
 
+    if seconds and not burns_in:
+        raise typer.BadParameter("--seconds is for --burn-in; add that")
     spec = load_spec(spec_file) if spec_file else None
     survey, shell = survey_one_host(host, spec)
     facts = Facts(survey)
     if not facts.gpus:
         raise RefusedError("there is no GPU to run a kernel on; see `gpuyard scan`")
-    if shell:
-        results = verify_gpus(shell, facts, "python3" if host else sys.executable)
+    python, speeds = "python3" if host else sys.executable, list["Speed"]()
+    if shell and burns_in:
+        seconds = seconds or _BURN_IN_S
+        if host:
+            shell = partial(cast(Callable[..., str], shell), timeout_s=seconds + _AFTER_THE_LOAD_S)
+        results, speeds = burn_in(shell, facts, python, seconds, say)
+    elif shell:
+        results = verify_gpus(shell, facts, python)
     else:
         results = [Result(gpu, None, "not run", "the hardware is simulated") for gpu in facts.gpus]
     rows = [
@@ -139,12 +166,37 @@ def verify(
         for each in results
     ]
     if as_json:
-        print_json({"gpus": rows})
+        print_json({"gpus": rows} | ({"speeds": [each.to_json() for each in speeds]} if burns_in else {}))
     else:
         print_table([key.upper().replace("_", " ") for key in rows[0]], (list(row.values()) for row in rows))
+        _print_speeds(speeds)
     if records := known_good_records(facts, results):
         path = known_good or known_good_file(spec)
         add_records(path, records)
         say(f"recorded as known good in {path}")
-    if any(each.verdict != "passed" for each in results):
+    if any(each.verdict != "passed" for each in results) or any(each.is_slow for each in speeds):
         raise typer.Exit(1)
+
+
+def _print_speeds(speeds: list["Speed"]) -> None:
+    if not speeds:
+        return
+    print()
+    print_table(
+        ("TEST", "OF", "SPEED", "ITS LIKE"),
+        (
+            (
+                each.test,
+                " ".join(each.devices),
+                f"{each.value:,.1f} {each.unit}",
+                each.usual and f"{each.usual:,.1f}",
+            )
+            for each in sorted(speeds, key=lambda each: each.test)
+        ),
+    )
+    slow = [printable(f"T{str(each)[1:]}.") for each in speeds if each.is_slow]
+    is_compared = any(each.usual for each in speeds)
+    verdict = (
+        "Nothing is slower than its like." if is_compared else "No two are alike, so nothing was compared."
+    )
+    print("", *(slow or [verdict]), sep="\n")
