@@ -31,7 +31,7 @@ _MOST_SHARED_BYTES = 1 << 30
 Outcome = Dict[str, Any]
 
 # stir sets word i, x, to y ^ (y >> 15), where y = x * MULTIPLIER + i.
-# pattern sets word i to (i * MULTIPLIER + salt) ^ flip or, with `checks`, counts the words that differ from that.
+# pattern sets word i to (i * MULTIPLIER + salt) ^ flip or, with `checks`, counts the words that differ.
 # spin repeats x = x * x - 1.9, which is chaotic, so that one wrong bit changes the result.
 # The driver compiles PTX for whatever GPU it has, so the host needs no CUDA toolkit.
 PTX = """
