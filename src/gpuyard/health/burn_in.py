@@ -40,7 +40,8 @@ def load(device: Device, seconds: float) -> Dict[str, float]:
     """Keep the device busy, and return its speeds in the second half of that time, when it is hot."""
     size = _buffer_bytes(device)
     memory, words, zero = device.allocate(size), size // 4, c_uint()
-    computing, writing, results = [], [], set()
+    computing: List[float] = []
+    writing, results = [], set()
     end = time.monotonic() + seconds
     while len(computing) < 2 or time.monotonic() < end:
         computing.append(_timed(partial(device.run, "spin", words, memory, c_uint(_ROUNDS))))
