@@ -3,6 +3,7 @@
  * STAND_IN_DOMAIN  their PCI domain, in hex
  * STAND_IN_STATE   what is special: mig, worn, repairing, unplugged, lost, unreachable, hung, or hung with the
  *                 library's lock as blocking (each of GPU 1); switched; mismatch; crash
+ * A GPU also has each state that is a file in /stand-in/UUID, as on a RepairableHost.
  */
 #include <stdint.h>
 #include <stdio.h>
@@ -31,7 +32,11 @@ static int state_is(const char *name) {
     const char *state = getenv("STAND_IN_STATE");
     return state && !strcmp(state, name);
 }
-static int is(handle gpu, const char *state) { return gpu == SPECIAL + 1 && state_is(state); }
+static int is(handle gpu, const char *state) {
+    char file[80];
+    snprintf(file, sizeof file, "/stand-in/GPU-stand-in-%d/%s", (int)gpu - 1, state);
+    return (gpu == SPECIAL + 1 && state_is(state)) || !access(file, F_OK);
+}
 
 static void describe(handle gpu, pci_info *pci) {
     pci->domain = strtoul(getenv("STAND_IN_DOMAIN"), NULL, 16);

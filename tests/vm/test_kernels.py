@@ -1,24 +1,26 @@
-"""The probe's two kernels under real compilers: PoCL runs one, and ptxas compiles the other."""
+"""The probe's kernels under real compilers: PoCL runs those in OpenCL, and ptxas compiles those for CUDA."""
 
-import hashlib
 import shutil
 import subprocess
 
 import pytest
 
-from gpuyard.hosts.apply import probe
-from gpuyard.hosts.apply.verify import expected_digest
+from gpuyard.health import burn_in, probe
+from gpuyard.health.kernel_test import expected_digest
 
 PROCESSORS = 2
 
 
-def test_the_opencl_kernel_computes_what_is_expected():
+def test_the_opencl_kernels_compute_what_is_expected(monkeypatch):
     opencl = probe.OpenCl()
-    (device,) = opencl.devices(PROCESSORS)
-    assert hashlib.sha256(opencl.run(device, probe.input_words("seed"))).hexdigest() == expected_digest(
-        "seed"
-    )
-    assert not opencl.is_at(device, "0000:17:00.0")
+    (handle,) = opencl.devices(PROCESSORS)
+    device = probe.OpenClDevice(opencl, handle)
+    assert not opencl.is_at(handle, "0000:17:00.0")
+    monkeypatch.setattr(probe, "_MOST_SHARED_BYTES", 96 << 10)
+    monkeypatch.setattr(probe, "_CHUNK_BYTES", 64 << 10)
+    proof = probe.prove([device], "seed", with_memory=True)
+    assert proof == {"digests": [expected_digest("seed")], "memory_bytes": 96 << 10}
+    assert all(speed > 0 for speed in burn_in.load(device, 0).values())
 
 
 @pytest.mark.skipif(not shutil.which("ptxas"), reason="needs the CUDA toolkit's ptxas")
@@ -28,4 +30,5 @@ def test_the_cuda_kernel_compiles(tmp_path, architecture):
     subprocess.run(
         ["ptxas", f"-arch={architecture}", "stir.ptx", "-o", "stir.cubin"], cwd=tmp_path, check=True
     )
-    assert b".text.stir" in (tmp_path / "stir.cubin").read_bytes()
+    for kernel in ("stir", "pattern", "spin"):
+        assert f".text.{kernel}".encode() in (tmp_path / "stir.cubin").read_bytes()
