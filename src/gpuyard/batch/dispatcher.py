@@ -18,11 +18,12 @@ from gpuyard.batch.config.server import Config
 from gpuyard.batch.events import EventFeed
 from gpuyard.batch.notifier import Notifier
 from gpuyard.batch.runner import PreparedStart, Runner
-from gpuyard.batch.state.attempt import Attempt
+from gpuyard.batch.state.attempt import Attempt, Interruption
 from gpuyard.batch.state.events import (
     ActionRequested,
     AttemptDispatched,
     AttemptExited,
+    AttemptInterrupted,
     AttemptNotStarted,
     AttemptPreempted,
     AttemptProgressed,
@@ -35,11 +36,13 @@ from gpuyard.batch.state.events import (
     TimePassed,
     WindowSet,
 )
+from gpuyard.batch.state.hardware import FaultRules
 from gpuyard.batch.state.job import Job
 from gpuyard.batch.state.transitions import JobState
 from gpuyard.batch.storage.jobs import Store
 from gpuyard.common.errors import ForbiddenError, GpuyardError, NotFoundError, RefusedError, StorageError
-from gpuyard.jobs.types import ExitResult
+from gpuyard.common.json_types import Json
+from gpuyard.jobs.types import Cause, ExitResult
 from gpuyard.scheduler.cluster import Allocation
 from gpuyard.scheduler.nodes import Node
 from gpuyard.scheduler.policy import DAY_S, Ledger
@@ -120,7 +123,7 @@ class Dispatcher:
     async def reconfigure(self, config: Config) -> None:
         """Use new settings. Jobs keep the queue and the request with which they were admitted."""
         self.config, self.policy = config, config.policy()
-        self.state.ledger = self._read_ledger()
+        self.state.ledger, self.state.faults.rules = self._read_ledger(), self._fault_rules()
         self.state.cluster.set_pools(config.counts(per_host=False))
         self._wake()
         await self.runner.node_source.refresh(config)
@@ -141,6 +144,13 @@ class Dispatcher:
         self._needs_cycle |= effects.needs_cycle
         return effects
 
+    def interrupt(
+        self, attempt: Attempt, cause: Cause, reason: str, requeue: bool = False, pause_s: float = 0
+    ) -> asyncio.Future[Effects]:
+        """End an attempt for a reason of the server's own. `Interruption` describes the arguments."""
+        interruption = Interruption(cause=cause, reason=reason, requeue=requeue, pause_s=pause_s, card=None)
+        return self._report(AttemptInterrupted(attempt, interruption))
+
     def node_changed(self, node: Node) -> None:
         self.state.apply(NodeChanged(node), time.time())
         self._wake()
@@ -156,8 +166,8 @@ class Dispatcher:
     def attempt_progress(self, attempt: Attempt, note: str | None) -> None:
         self.state.apply(AttemptProgressed(attempt, note), time.time())
 
-    async def attempt_dispatching(self, attempt: Attempt) -> None:
-        await self._report(AttemptDispatched(attempt))
+    async def attempt_dispatching(self, attempt: Attempt, gpus: list[Json] | None = None) -> None:
+        await self._report(AttemptDispatched(attempt, gpus))
 
     def attempt_exited(self, attempt: Attempt, result: ExitResult, ended_at: float) -> None:
         self._report(AttemptExited(attempt, result, ended_at))
@@ -167,15 +177,17 @@ class Dispatcher:
 
     def _load(self) -> JobState:
         current_name, now = self.runner.node_source.current_name, time.time()
-        state = JobState(
-            self.store.load_active(current_name), self.store.last_job_id(), self._read_ledger(), now
-        )
+        jobs, last_id = self.store.load_active(current_name), self.store.last_job_id()
+        state = JobState(jobs, last_id, self._read_ledger(), now, self._fault_rules())
         state.cluster.set_pools(self.config.counts(per_host=False))
         for setting in self.store.history.node_states():
             state.apply(replace(setting, node=current_name(setting.node)), now)
         for window in self.store.windows.current(now):
             state.apply(WindowSet(replace(window, nodes=frozenset(map(current_name, window.nodes)))), now)
         return state
+
+    def _fault_rules(self) -> FaultRules:
+        return FaultRules(self.runner.capabilities.fault_wait_s, self.config.max_gpu_faults)
 
     def _read_ledger(self) -> Ledger:
         ledger = Ledger(self.config.half_life_days * DAY_S)
@@ -217,6 +229,8 @@ class Dispatcher:
             with self.store.transaction():
                 self.apply(TimePassed())
                 results = [self._run(message) for message in messages]
+                for event in self.state.fault_events(self._now):
+                    self.apply(event)
                 attempts = self._schedule()
                 launches = {job: self.store.launch(job) for job in {each.job.id for each in attempts}}
                 self._save_jobs()
@@ -256,6 +270,7 @@ class Dispatcher:
 
     def _carry_out(self, effects: list[Effects]) -> None:
         ended = [each.ended.attempt for each in effects if each.ended]
+        ended += [each.vacated for each in effects if each.vacated]
         runner, calls = self.runner, list[Callable[[], None]]()
         for each in effects:
             for attempt in each.new_limits:
@@ -320,7 +335,8 @@ class Dispatcher:
             return []
         while True:
             self._needs_cycle = False
-            hints = self.decision.carryover, self.runner.idle_workers()
+            carryover = self.decision.carryover._replace(displaced=state.jobs.displaced_tasks())
+            hints = carryover, self.runner.idle_workers()
             self.decision = schedule(
                 state.jobs.backlog, state.cluster, self.policy, state.ledger, self._now, *hints
             )

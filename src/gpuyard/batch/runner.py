@@ -30,6 +30,8 @@ class Capabilities(NamedTuple):
     engine: str
     """The name under which the API reports the runner."""
     spans_nodes: bool
+    fault_wait_s: float = 0
+    """How long after a task has failed a node may still report the fault of a GPU that was the cause."""
 
 
 class PreparedStart(NamedTuple):
@@ -88,8 +90,11 @@ class RunnerListener(Protocol):
 
     def attempt_progress(self, attempt: Attempt, note: str | None) -> None: ...
 
-    def attempt_dispatching(self, attempt: Attempt) -> Awaitable[None]:
-        """Sets `may_have_run`, unless `prepare` has. The runner awaits this before it lets the task begin."""
+    def attempt_dispatching(self, attempt: Attempt, gpus: list[Json] | None = None) -> Awaitable[None]:
+        """Sets `may_have_run`, unless `prepare` has. The runner awaits this before it lets the task begin.
+
+        `gpus` replaces the attempt's, if the runner knows only now which cards it has got.
+        """
 
     def attempt_exited(self, attempt: Attempt, result: ExitResult, ended_at: float) -> None: ...
 
@@ -146,7 +151,10 @@ class Runner(Protocol):
         """Refuse if the attempt can take neither a signal that does not end it, nor a new limit."""
 
     def release(self, ended: Sequence[Attempt]) -> None:
-        """Free what these attempts held, now that their ends are on disk, and all that was only prepared."""
+        """Free what these attempts held, now that their ends are on disk, and all that was only prepared.
+
+        An attempt may be named again when its job ends.
+        """
 
     def locate_output(self, job: Job, task: int, launch: LaunchSpec, host: str) -> OutputLocations: ...
 

@@ -30,6 +30,9 @@ Cause = Literal[
     "rerun",
     "error",
     "dependency",
+    "hardware",
+    "idle",
+    "gpu_memory",
 ]
 
 BEING_STARTED = "it is being started"

@@ -27,12 +27,12 @@ def affected_by(action: Action, job: Job, tasks: TaskSet) -> tuple[TaskSet, list
         case "clear":
             return job.errored & tasks, []
         case "signal":
-            attempts = [each for each in attempts if each.may_have_run]
+            attempts = [each for each in attempts if each.may_have_run and not each.exit]
         case "requeue":
             # A task may ask for this in answer to the signal that stops it.
             attempts = [each for each in attempts if not each.is_cancelled]
         case _:
-            attempts = [each for each in attempts if not each.stop_signal]
+            attempts = [each for each in attempts if not (each.stop_signal or each.exit)]
     if not attempts:
         raise RefusedError(f"job {job.id} is not running")
     if action == "requeue" and not job.spec.scheduling_class.rerunnable:

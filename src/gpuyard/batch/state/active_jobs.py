@@ -3,7 +3,7 @@
 import heapq
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
-from itertools import islice
+from itertools import chain, islice
 from typing import TypeVar
 
 from gpuyard.batch.state.dependencies import counterparts
@@ -11,6 +11,7 @@ from gpuyard.batch.state.job import TASK_BY_TASK, Deferral, Job
 from gpuyard.jobs.task_ranges import NO_TASKS, TaskSet
 from gpuyard.jobs.types import TaskId
 from gpuyard.scheduler.backlog import Backlog
+from gpuyard.scheduler.cluster import SchedulingClass
 
 Key = TypeVar("Key")
 _FIRST_DEFERRAL_S, LONGEST_DEFERRAL_S = 0.5, 15
@@ -33,6 +34,7 @@ class ActiveJobs(dict[int, Job]):
         self._singletons: dict[tuple[str, str], set[int]] = {}
         self._start_times: list[tuple[float, int]] = []
         self._in_backlog: set[int] = set()
+        self._with_displaced: set[int] = set()
 
     def find(self, word: str, owner: str) -> list[Job]:
         """The jobs that a word names. An id names anyone's job; a name or a pattern, only the owner's."""
@@ -77,8 +79,18 @@ class ActiveJobs(dict[int, Job]):
 
     def _startable_tasks(self, job_id: int) -> Iterator[TaskId]:
         job = self[job_id]
-        for position in islice(self.ready(job), _free_places(job)):
+        ready = self.ready(job)
+        positions = chain(ready & job.displaced, ready - job.displaced) if job.displaced else ready
+        for position in islice(positions, _free_places(job)):
             yield TaskId(job_id, job.spec.tasks[position])
+
+    def displaced_tasks(self) -> dict[TaskId, SchedulingClass]:
+        """The tasks that are at the head of the queue, and wait only for resources."""
+        return {
+            TaskId(job.id, job.spec.tasks[position]): job.spec.scheduling_class
+            for job in map(self.__getitem__, sorted(self._with_displaced))
+            for position in islice(self.ready(job) & job.displaced, _free_places(job))
+        }
 
     def index(self, job: Job) -> None:
         self._by_name.setdefault((job.owner, job.name), set()).add(job.id)
@@ -101,8 +113,11 @@ class ActiveJobs(dict[int, Job]):
         if job.deferral and job.deferral.until > now:
             return
         pause_s = min(2 * job.deferral.pause_s, LONGEST_DEFERRAL_S) if job.deferral else _FIRST_DEFERRAL_S
-        job.deferral = Deferral(reason, now + pause_s, pause_s)
-        heapq.heappush(self._start_times, (job.deferral.until, job.id))
+        self.pause(job, Deferral(reason, now + pause_s, pause_s))
+
+    def pause(self, job: Job, deferral: Deferral) -> None:
+        job.deferral = deferral
+        heapq.heappush(self._start_times, (deferral.until, job.id))
 
     def unindex(self, job: Job) -> None:
         _discard(self._by_name, (job.owner, job.name), job.id)
@@ -126,13 +141,17 @@ class ActiveJobs(dict[int, Job]):
     def update_backlog(self, job: Job) -> None:
         if _free_places(job) == 0 or not self.ready(job):
             self._leave_backlog(job)
-        elif job.id not in self._in_backlog:
+            return
+        if job.displaced:
+            self._with_displaced.add(job.id)
+        if job.id not in self._in_backlog:
             self._in_backlog.add(job.id)
             self.backlog.add(job.spec.scheduling_class, job.id)
 
     def _leave_backlog(self, job: Job) -> None:
         if job.id in self._in_backlog:
             self._in_backlog.remove(job.id)
+            self._with_displaced.discard(job.id)
             self.backlog.remove(job.spec.scheduling_class, job.id)
 
     def advance_to(self, now: float) -> bool:
@@ -155,4 +174,4 @@ def _discard(index: dict[Key, set[int]], key: Key, job: int) -> None:
 def _free_places(job: Job) -> int | None:
     """How many more of an array's tasks may run at once, or None if there is no limit."""
     most = job.spec.options.max_running
-    return max(0, most - len(job.running)) if most else None
+    return max(0, most - len(job.running) + job.vacated_count) if most else None

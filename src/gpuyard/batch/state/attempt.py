@@ -1,17 +1,39 @@
 """An attempt: one run of one task."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, TypedDict
 
 from gpuyard.batch.state.job import Job
 from gpuyard.common.json_types import Json
-from gpuyard.jobs.types import AttemptId, StopSignal
+from gpuyard.jobs.types import AttemptId, Cause, StopSignal
 from gpuyard.scheduler.cluster import Allocation
 from gpuyard.scheduler.nodes import GLOBAL, Grant
 
 Signal = StopSignal | Literal["STOP", "CONT"]
 CREDENTIAL_PREFIX = "gpuyard-job."
 RequeueCause = Literal["preempted", "rerun"]
+
+
+class Interruption(TypedDict):
+    """Why the server ends an attempt that its owner has not cancelled."""
+
+    cause: Cause
+    reason: str
+    requeue: bool
+    """Whether the task runs again, provided that it is rerunnable."""
+    pause_s: float
+    """How long its job then starts nothing."""
+    card: str | None
+    """The GPU that has failed under it, if that is the cause."""
+
+
+class PendingExit(TypedDict):
+    """How an attempt has failed, while a fault of its GPUs may yet be reported."""
+
+    result: Json
+    """The fields of its `ExitResult`."""
+    ended_at: float
+    keeps_resources: bool
 
 
 @dataclass(eq=False, slots=True)
@@ -32,6 +54,8 @@ class Attempt:
     stop_signal: StopSignal | None = None
     requeue_cause: RequeueCause | None = None
     """Why it is being stopped, if its task is to run again."""
+    interruption: Interruption | None = None
+    exit: PendingExit | None = None
     warned_until: float | None = None
     """It has been warned of its preemption, and is stopped at this time."""
     has_new_limit: bool = False
@@ -58,7 +82,12 @@ class Attempt:
 
     @property
     def is_cancelled(self) -> bool:
-        return bool(self.stop_signal and not self.requeue_cause)
+        return bool(self.stop_signal and not (self.requeue_cause or self.interruption))
+
+    @property
+    def is_vacated(self) -> bool:
+        """It has given up its resources, and only its outcome is still open."""
+        return bool(self.exit and not self.exit["keeps_resources"])
 
     @property
     def host_grants(self) -> list[Grant]:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from gpuyard.batch.state.attempt import Attempt, Signal
+from gpuyard.batch.state.attempt import Attempt, Interruption, Signal
 from gpuyard.batch.state.dependencies import Unmet
 from gpuyard.batch.state.job import Job, JobSpec, Parents
 from gpuyard.common.json_types import Json
@@ -67,8 +67,16 @@ class AttemptPreempted:
 
 
 @dataclass
+class AttemptInterrupted:
+    attempt: Attempt
+    interruption: Interruption
+
+
+@dataclass
 class AttemptDispatched:
     attempt: Attempt
+    gpus: list[Json] | None = None
+    """Its GPUs, if the runner has learnt more about them."""
 
 
 @dataclass
@@ -82,6 +90,13 @@ class AttemptExited:
     attempt: Attempt
     result: ExitResult
     ended_at: float
+
+
+@dataclass
+class AttemptSettled:
+    """It is now known whether a fault of its GPUs has made it fail."""
+
+    attempt: Attempt
 
 
 @dataclass
@@ -125,7 +140,15 @@ class TimePassed:
     pass
 
 
-AttemptEvent = AttemptPreempted | AttemptDispatched | AttemptProgressed | AttemptExited | AttemptNotStarted
+AttemptEvent = (
+    AttemptPreempted
+    | AttemptInterrupted
+    | AttemptDispatched
+    | AttemptProgressed
+    | AttemptExited
+    | AttemptSettled
+    | AttemptNotStarted
+)
 NodeEvent = NodeChanged | NodeRemoved | NodeStateSet
 Event = (
     JobsSubmitted
@@ -162,6 +185,7 @@ class Effects:
     changed_jobs: dict[int, Job] = field(default_factory=dict)
     changed_attempts: list[Attempt] = field(default_factory=list)
     ended: EndedAttempt | None = None
+    vacated: Attempt | None = None
     withdrawn: Attempt | None = None
     signals: list[tuple[Attempt, Signal]] = field(default_factory=list)
     deliveries: list[tuple[Attempt, Delivery]] = field(default_factory=list)

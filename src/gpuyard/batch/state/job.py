@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Literal, NamedTuple, get_args
+from typing import TYPE_CHECKING, Literal, NamedTuple, TypedDict, get_args
 
 from gpuyard.batch.admission.request import JobOptions
 from gpuyard.common.json_types import Json
@@ -21,7 +21,7 @@ Parents = dict[Dependency, dict[int, TaskSet | None]]
 """For each kind of dependency, the ids of jobs, each with the tasks that are meant or with None for all."""
 NEVER_RAN: tuple[Cause, ...] = ("folder", "files", "unstarted")
 """The causes that end an attempt before its command has begun."""
-CUT_SHORT: tuple[Cause, ...] = (*NEVER_RAN, "preempted", "lost")
+CUT_SHORT: tuple[Cause, ...] = (*NEVER_RAN, "preempted", "lost", "hardware", "idle", "gpu_memory")
 """The causes after which an attempt's run time says nothing of how long such tasks take."""
 
 _ONE_TASK = parse_tasks("1")
@@ -80,11 +80,27 @@ NO_RESULT = JobResult()
 
 
 class Deferral(NamedTuple):
-    """A pause after the runner could not start the job, for a reason that is not the job's own."""
+    """A pause after the runner could not start the job, or after the server has interrupted it."""
 
     reason: str
     until: float
     pause_s: float
+    has_run: bool = False
+
+
+class FaultRecord(TypedDict):
+    """The hardware faults that a job has met."""
+
+    runs: int
+    """How many of its attempts they have ended."""
+    reason: str
+    """That of the last of those."""
+    cards: list[str]
+    """The GPUs that have lately failed under it, one after another."""
+    counted_at: float
+    """When the last of them was added."""
+    gpu_s: float
+    """How much it has run since `cards` was last emptied."""
 
 
 @dataclass(eq=False, slots=True)
@@ -102,8 +118,12 @@ class Job:
     errored: TaskSet = NO_TASKS
     """The waiting tasks that are in the error state, and do not start until someone clears it."""
     restarted: TaskSet = NO_TASKS
+    displaced: TaskSet = NO_TASKS
+    """The tasks whose last attempt a hardware fault has ended. They are at the head of the queue."""
     running: dict[int, "Attempt"] = field(default_factory=dict)
     """The attempt of each running task, by task number."""
+    vacated_count: int = 0
+    """How many of those attempts are vacated."""
     parents: Parents = field(default_factory=dict)
     """The jobs that it still waits for."""
     outcomes: dict[State, int] = field(default_factory=dict)
@@ -113,6 +133,7 @@ class Job:
     retried: dict[int, int] = field(default_factory=dict)
     """How many retries each unfinished task has used, by task number."""
     result: JobResult = NO_RESULT
+    faults: FaultRecord | None = None
     deferral: Deferral | None = None
     final_state: State | None = None
     ended_at: float | None = None

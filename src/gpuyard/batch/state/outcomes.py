@@ -14,6 +14,12 @@ _WORST_FIRST: tuple[State, ...] = ("failed", "cancelled", "succeeded")
 def next_state(attempt: Attempt, result: ExitResult) -> tuple[ExitResult, TaskState]:
     """The result with its cause filled in, and the state to which the task goes."""
     spec = attempt.job.spec
+    # A task that succeeded before the signal came has nothing to lose.
+    if (interruption := attempt.interruption) and result.state != "succeeded":
+        result = replace(result, cancelled=False, cause=interruption["cause"], reason=interruption["reason"])
+        # An owner who asks for retries has said that the task is safe to run twice.
+        may_rerun = spec.scheduling_class.rerunnable or (result.cause == "hardware" and spec.options.retries)
+        return _again(attempt, result) if interruption["requeue"] and may_rerun else (result, "failed")
     # A task that is warned may save its work and exit by itself, with any status.
     is_interrupted = result.cancelled or result.cause == "lost" or attempt.warned_until is not None
     if attempt.requeue_cause == "preempted" and is_interrupted:
@@ -46,7 +52,7 @@ def _again(attempt: Attempt, result: ExitResult) -> tuple[ExitResult, TaskState]
 def take_retry(attempt: Attempt, result: ExitResult) -> ExitResult | None:
     """Use up one of a failed task's retries. Returns its result with that noted, or None if it has none."""
     job, most = attempt.job, attempt.job.spec.options.retries
-    if attempt.is_cancelled or (used := job.retried.get(attempt.task, 0) + 1) > most:
+    if attempt.is_cancelled or attempt.interruption or (used := job.retried.get(attempt.task, 0) + 1) > most:
         return None
     job.retried[attempt.task] = used
     return replace(result, reason=f"{result.reason or 'it failed'}; retry {used} of {most} follows")

@@ -1,19 +1,22 @@
 """`JobState`, the only code that changes jobs and attempts. It does no input or output."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 from gpuyard.batch.state.actions import affected_by
 from gpuyard.batch.state.active_jobs import ActiveJobs
-from gpuyard.batch.state.attempt import Attempt, RequeueCause
+from gpuyard.batch.state.attempt import Attempt, Interruption, RequeueCause
 from gpuyard.batch.state.dependencies import Unmet, follow_parent
 from gpuyard.batch.state.events import (
     ActionRequested,
     AttemptDispatched,
     AttemptEvent,
     AttemptExited,
+    AttemptInterrupted,
     AttemptNotStarted,
     AttemptPreempted,
     AttemptProgressed,
+    AttemptSettled,
     AttemptStarted,
     Effects,
     EndedAttempt,
@@ -23,11 +26,13 @@ from gpuyard.batch.state.events import (
     NodeChanged,
     NodeRemoved,
     NodeStateSet,
+    TaskState,
     TimePassed,
     Usage,
     WindowSet,
 )
-from gpuyard.batch.state.job import CUT_SHORT, NEVER_RAN, NO_RESULT, Job
+from gpuyard.batch.state.hardware import FaultMatcher, FaultRules, may_be_hardware
+from gpuyard.batch.state.job import CUT_SHORT, NEVER_RAN, NO_RESULT, Deferral, Job
 from gpuyard.batch.state.nodes import NodeStates
 from gpuyard.batch.state.outcomes import count_outcome, next_state, take_retry, worst_outcome
 from gpuyard.jobs.task_ranges import NO_TASKS, TaskSet
@@ -39,9 +44,11 @@ _KEPT_ERRORS = 10
 
 
 class JobState:
-    def __init__(self, jobs: Iterable[Job], last_id: int, ledger: Ledger, now: float) -> None:
+    def __init__(
+        self, jobs: Iterable[Job], last_id: int, ledger: Ledger, now: float, rules: FaultRules | None = None
+    ) -> None:
         self.jobs, self.cluster, self.ledger = ActiveJobs(now), Cluster(), ledger
-        self.nodes = NodeStates(self.cluster)
+        self.nodes, self.faults = NodeStates(self.cluster), FaultMatcher(self.cluster, rules or FaultRules())
         self._last_id, self._now, self._effects = last_id, now, Effects()
         self._warned: dict[Attempt, float] = {}
         """The attempts that have been warned of their preemption, and when each is to be stopped."""
@@ -49,21 +56,40 @@ class JobState:
         """By job, the tasks that have just failed or been cancelled, until its followers have been told."""
         self.jobs.update((job.id, job) for job in jobs)
         for job in self.jobs.values():
-            self.jobs.index(job)
             for attempt in job.running.values():
-                self.cluster.add(attempt.allocation)
-                if attempt.stop_signal or attempt.warned_until:
-                    self.cluster.mark_leaving(attempt.allocation.task, now)
-                if attempt.warned_until and not attempt.stop_signal:
-                    self._warned[attempt] = attempt.warned_until
+                self._restore(attempt)
+            self.jobs.index(job)
+
+    def _restore(self, attempt: Attempt) -> None:
+        if attempt.exit:
+            self.faults.waiting[attempt] = self._now + self.faults.rules.wait_s
+        if attempt.is_vacated:
+            attempt.job.vacated_count += 1
+            return
+        self.cluster.add(attempt.allocation)
+        if attempt.stop_signal or attempt.warned_until or attempt.exit:
+            self.cluster.mark_leaving(attempt.allocation.task, self._now)
+        if attempt.warned_until and not attempt.stop_signal:
+            self._warned[attempt] = attempt.warned_until
 
     @property
     def next_deadline(self) -> float | None:
-        """When `TimePassed` will next change something."""
-        return min(filter(None, (self.jobs.next_start_time, *self._warned.values())), default=None)
+        """When `TimePassed` or `fault_events` will next change something."""
+        times = (self.jobs.next_start_time, self.faults.next_deadline, *self._warned.values())
+        return min(filter(None, times), default=None)
 
     def attempts(self) -> list[Attempt]:
-        return [self.jobs[each.task.job].running[each.task.number] for each in self.cluster.by_end]
+        """Those whose end the runner has yet to report."""
+        holding = (self.jobs[each.task.job].running[each.task.number] for each in self.cluster.by_end)
+        return [each for each in holding if not each.exit]
+
+    def fault_events(self, now: float) -> Iterator[Event]:
+        """What follows from the nodes' faults. Apply each event before taking the next."""
+        yield from map(AttemptSettled, self.faults.settled(now))
+        for task in self.faults.take_suspects():
+            attempt = self.jobs[task.job].running[task.number]
+            if not attempt.interruption and (interruption := self.faults.interruption(attempt, False)):
+                yield AttemptInterrupted(attempt, interruption)
 
     def running_jobs(self) -> list[Job]:
         return [self.jobs[job] for job in sorted({each.task.job for each in self.cluster.by_end})]
@@ -85,6 +111,8 @@ class JobState:
                 self._alter(event)
             case NodeChanged() | NodeRemoved() | NodeStateSet():
                 self.nodes.apply(event)
+                if isinstance(event, NodeChanged) and event.node.gpu_faults:
+                    self.faults.changed_nodes.add(event.node.name)
             case WindowSet(window):
                 windows = self.cluster.windows | {window.id: window}
                 self.cluster.windows = {key: each for key, each in windows.items() if each.end > now}
@@ -99,15 +127,25 @@ class JobState:
         if not attempt or attempt.nonce != event.attempt.nonce:
             return
         match event:
+            case AttemptSettled() if attempt.exit:
+                self._end(attempt, ExitResult(**attempt.exit["result"]), attempt.exit["ended_at"])
+            case _ if attempt.exit:
+                pass
+            case AttemptExited(_, result, ended_at) if self.faults.must_wait(attempt, result):
+                self._await_fault(attempt, result, ended_at)
             case AttemptExited(_, result, ended_at):
                 self._end(attempt, result, ended_at)
+            case AttemptInterrupted(_, interruption):
+                self._interrupt(attempt, interruption)
             case AttemptNotStarted(_, obstacle):
                 if obstacle:
                     self.jobs.defer(attempt.job, obstacle, self._now)
                 self._withdraw(attempt)
             case AttemptPreempted(_, longest_warning_s):
                 self._preempt(attempt, longest_warning_s)
-            case AttemptDispatched() if not attempt.may_have_run:
+            case AttemptDispatched(_, gpus) if not attempt.may_have_run:
+                attempt.gpus = gpus or attempt.gpus
+                self.faults.changed_nodes.update(grant.node for grant in attempt.host_grants if gpus)
                 attempt.may_have_run, self._effects.needs_cycle = True, False
                 self._effects.changed_attempts.append(attempt)
                 self._begin(attempt)
@@ -141,7 +179,8 @@ class JobState:
         job.name, job.spec, job.parents = event.name, event.spec, event.parents
         self.jobs.index(job)
         for attempt in job.running.values():
-            self.cluster.change_class(attempt.allocation.task, job.spec.scheduling_class)
+            if not attempt.is_vacated:
+                self.cluster.change_class(attempt.allocation.task, job.spec.scheduling_class)
             old = attempt.allocation
             attempt.allocation = Allocation.at(old.start, old.task, job.spec.scheduling_class, old.grants)
             attempt.has_new_limit |= has_new_limit
@@ -172,6 +211,8 @@ class JobState:
                 job.held_by_manager -= event.tasks
             case "clear":
                 job.errored -= event.tasks
+                if job.faults:
+                    job.faults["cards"] = []
                 job.errors = {task: why for task, why in job.errors.items() if job.errored & job.only(task)}
             case "requeue":
                 for attempt in attempts:
@@ -228,14 +269,43 @@ class JobState:
             attempt.warned_until = attempt.warned_until or self._now
             self._effects.changed_attempts.append(attempt)
 
+    def _interrupt(self, attempt: Attempt, interruption: Interruption) -> None:
+        if not attempt.stop_signal:
+            self._stop(attempt, "TERM")
+            attempt.interruption = interruption
+        elif attempt.requeue_cause and interruption["cause"] == "hardware":
+            attempt.interruption = interruption
+            self._effects.changed_attempts.append(attempt)
+
     def _stop(
         self, attempt: Attempt, stop_signal: StopSignal, requeue_cause: RequeueCause | None = None
     ) -> None:
         attempt.stop_signal, attempt.requeue_cause, attempt.is_suspended = stop_signal, requeue_cause, False
+        attempt.interruption = None
         self._warned.pop(attempt, None)
-        self.cluster.mark_leaving(attempt.allocation.task, self._now)
         self._effects.changed_attempts.append(attempt)
-        self._effects.signals.append((attempt, stop_signal))
+        if not attempt.exit:
+            self.cluster.mark_leaving(attempt.allocation.task, self._now)
+            self._effects.signals.append((attempt, stop_signal))
+
+    def _await_fault(self, attempt: Attempt, result: ExitResult, ended_at: float) -> None:
+        """Leave the outcome open for a moment, since a task can fail before its GPU's fault is logged."""
+        keeps_resources = self.faults.keeps_resources(attempt, self._now)
+        attempt.exit = {
+            "result": dict(vars(result)),
+            "ended_at": ended_at,
+            "keeps_resources": keeps_resources,
+        }
+        attempt.note = None
+        self.faults.waiting[attempt] = self._now + self.faults.rules.wait_s
+        self._effects.changed_attempts.append(attempt)
+        if keeps_resources:
+            self.cluster.mark_leaving(attempt.allocation.task, self._now)
+            return
+        self.cluster.remove(attempt.allocation.task)
+        attempt.job.vacated_count += 1
+        self._effects.vacated = attempt
+        self._changed(attempt.job)
 
     def _withdraw(self, attempt: Attempt) -> None:
         """Put a task back in the queue as if it had never left."""
@@ -250,13 +320,11 @@ class JobState:
 
     def _end(self, attempt: Attempt, result: ExitResult, ended_at: float) -> None:
         job, allocation = self._remove(attempt), attempt.allocation
-        result, state = next_state(attempt, result)
-        if state == "failed" and (retried := take_retry(attempt, result)):
-            result, state = retried, "pending"
-        job.deferral = None
-        ran_s = max(0, ended_at - allocation.start)
+        job.deferral, ran_s = None, max(0, ended_at - allocation.start)
+        result, state = self._judge(attempt, result, ran_s)
         account, ended_at = allocation.scheduling_class.account, allocation.start + ran_s
-        usage = Usage(ended_at, account, 1, allocation.gpus * ran_s, allocation.slots * ran_s)
+        charged_s = 0 if result.cause == "hardware" else ran_s
+        usage = Usage(ended_at, account, 1, allocation.gpus * charged_s, allocation.slots * charged_s)
         self.ledger.charge(account, usage.gpu_s, usage.slot_s, ended_at)
         if result.cause not in CUT_SHORT:
             self.ledger.run_times.learn(allocation.scheduling_class, ran_s)
@@ -279,8 +347,35 @@ class JobState:
         self._announce("task_ended", job, state=state, reason=result.reason, cause=result.cause, **facts)
         self._changed(job)
 
+    def _judge(self, attempt: Attempt, result: ExitResult, ran_s: float) -> tuple[ExitResult, TaskState]:
+        """Find the cause of an attempt's end and its task's next state, and note what the job is owed."""
+        job = attempt.job
+        if may_be_hardware(attempt, result):
+            attempt.interruption = self.faults.interruption(attempt, True)
+        if attempt.exit and not attempt.interruption:
+            self.faults.note_own_failure(attempt, self._now)
+        result, state = next_state(attempt, result)
+        if state == "failed" and (retried := take_retry(attempt, result)):
+            result, state = retried, "pending"
+        if why := self.faults.count(attempt, result, attempt.allocation.gpus * ran_s, self._now):
+            result, state = replace(result, reason=f"{result.reason}; {why}"), "failed"
+            if job.waiting:
+                job.errored |= job.waiting
+                job.errors[job.spec.tasks[job.waiting.spans[0][0]]] = why
+        if state == "pending" and result.cause == "hardware":
+            job.displaced |= job.only(attempt.task)
+        elif job.displaced:
+            job.displaced -= job.only(attempt.task)
+        if state == "pending" and (cause := attempt.interruption) and (pause_s := cause["pause_s"]):
+            self.jobs.pause(job, Deferral(cause["reason"], self._now + pause_s, pause_s, has_run=True))
+        return result, state
+
     def _remove(self, attempt: Attempt) -> Job:
-        self.cluster.remove(attempt.allocation.task)
+        if attempt.is_vacated:
+            attempt.job.vacated_count -= 1
+        else:
+            self.cluster.remove(attempt.allocation.task)
+        self.faults.waiting.pop(attempt, None)
         self._warned.pop(attempt, None)
         del attempt.job.running[attempt.task]
         return attempt.job
@@ -339,6 +434,7 @@ class JobState:
         job.final_state = worst_outcome(job)
         job.ended_at = job.result.ended_at or max(self._now, job.submitted_at)
         job.held, job.held_by_manager, job.parents, job.retried = NO_TASKS, NO_TASKS, {}, {}
+        job.displaced = NO_TASKS
         self._announce("ended", job, state=job.state)
 
     def _announce(self, kind: str, job: Job, **facts: object) -> None:

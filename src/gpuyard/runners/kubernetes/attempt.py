@@ -1,9 +1,10 @@
 """One attempt in its pods: it gives the task to the worker, passes on signals, and fetches the result."""
 
 import asyncio
+import math
 import shlex
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -11,13 +12,16 @@ from functools import partial
 from gpuyard.batch.config.users import User
 from gpuyard.batch.runner import INPUT_CUT_OFF, RunnerListener
 from gpuyard.batch.state.attempt import Attempt, Signal
+from gpuyard.batch.state.hardware import may_be_hardware
 from gpuyard.common.json_types import Json
 from gpuyard.common.retry import pauses
+from gpuyard.hardware.pci import parse_address
 from gpuyard.jobs.commands import CommandSpec
 from gpuyard.jobs.home import Home
 from gpuyard.jobs.spool import Spool
 from gpuyard.jobs.types import ExitResult, LaunchSpec, SignalTarget
 from gpuyard.kube.client import KubeError
+from gpuyard.kube.names import ADDRESSES_VARIABLE
 from gpuyard.runners.kubernetes.client.link import ClientLink
 from gpuyard.runners.kubernetes.collector import Collector
 from gpuyard.runners.kubernetes.commands.table import CommandTable
@@ -38,12 +42,25 @@ from gpuyard.runners.task import time_limits
 _QUICKEST_S, _SLOWEST_S, _HEARTBEAT_S, _RETRY_S = 0.05, 1.0, 20.0, 0.5
 # With many pods, each is polled less often.
 _MOST_POLLS_PER_S = 100
-# In about this time, a node's agent reports a GPU that has failed.
-_FAULT_REPORT_S = 2.0
+# After an outage, a node's agent may take this long to report a GPU that has failed meanwhile.
+_AGENT_RETRY_S = 10
+_ASK_ADDRESSES = f'printf " %s" "${ADDRESSES_VARIABLE}"'
 
 
 class UnrecordedTaskError(Exception):
     """The pod has gone on to a task that the database has no record of, as after a restore."""
+
+
+def _with_addresses(attempt: Attempt, answers: Mapping[str | None, bytes]) -> list[Json]:
+    """The attempt's GPUs, with the addresses of those that the kubelet has picked on each node."""
+    picked = {
+        node: iter(text.decode(errors="replace").rpartition(" ")[2].split(","))
+        for node, text in answers.items()
+    }
+    return [
+        gpu | {"address": gpu.get("address") or parse_address(next(picked[gpu["node"]], ""))}
+        for gpu in attempt.gpus
+    ]
 
 
 class PodAttempt:
@@ -80,6 +97,7 @@ class PodAttempt:
         self.has_passed_prolog = False
         self._is_dispatch_stored = attempt.may_have_run
         self._is_cancelled = self._will_requeue = False
+        self._unreachable_at = -math.inf
         self._is_recorded: Callable[[str], bool] | None = None
         self._has_task: bool | None = False
         """Whether the worker has the task. It is None while only the worker can tell."""
@@ -98,7 +116,7 @@ class PodAttempt:
         if name in ("STOP", "CONT"):
             self._deadlines.send(name)
         else:
-            self._is_cancelled, self._will_requeue = attempt.is_cancelled, bool(attempt.requeue_cause)
+            self._is_cancelled, self._will_requeue = attempt.is_cancelled, not attempt.is_cancelled
             self._startup.is_stopped = True
             self._deadlines.stop(name, "cancelled")
         self._wakeup.set()
@@ -157,6 +175,7 @@ class PodAttempt:
                 worker_result, was_active = await self._poll()
             except KubeError as error:
                 self._report_unreachable(str(error))
+                self._unreachable_at = time.monotonic()
                 # The failure itself sets the wake-up, so that is waited for only after a pause.
                 await asyncio.sleep(_RETRY_S)
                 self._wakeup.clear()
@@ -244,11 +263,12 @@ class PodAttempt:
         writes += self.folder.watch()
         if len(self.pods) > 1 or self.terminal or not self._is_dispatch_stored:
             # The task begins only after every pod has answered.
-            for pod in self.pods:
-                await pod.ask("\n".join(writes) or "true")
+            answers = {pod.node: await pod.ask("\n".join([*writes, _ASK_ADDRESSES])) for pod in self.pods}
             self._startup.check()
-            await self._listener.attempt_dispatching(self.attempt)
+            await self._listener.attempt_dispatching(self.attempt, _with_addresses(self.attempt, answers))
             self._is_dispatch_stored, writes = True, []
+            if self._startup.is_stopped:
+                raise RequeueError
         if self.terminal:
             self.terminal.open(self._master, self._wakeup.set)
         else:
@@ -310,12 +330,8 @@ class PodAttempt:
             return await self._remove_pods(result)
         was_disturbed = self._deadlines.cause or self._master.status.eviction or not worker_result.is_clean
         self.is_pod_reusable = self.attempt.job.spec.is_array and not is_gang and not was_disturbed
-        has_failed, master = result.state == "failed", self._master
-        may_be_fault = has_failed and not master.has_failed_task and self.attempt.allocation.gpus
-        if may_be_fault and self.is_pod_reusable and self.attempt.job.waiting:
-            # If the GPU was at fault, task after task would fail on it before its node says so.
-            await asyncio.sleep(_FAULT_REPORT_S)
-        master.has_failed_task = has_failed
+        if may_be_hardware(self.attempt, result):
+            await asyncio.sleep(max(0, self._unreachable_at + _AGENT_RETRY_S - time.monotonic()))
         return result
 
     async def _remove_pods(self, result: ExitResult) -> ExitResult:

@@ -55,7 +55,7 @@ class _IdlePods:
 
 
 class PodRunner(CommandCalls):
-    capabilities = Capabilities("kubernetes", spans_nodes=True)
+    capabilities = Capabilities("kubernetes", spans_nodes=True, fault_wait_s=3.5)
 
     def __init__(self, home: Home, nodes: ClusterNodes, is_recorded: IsRecorded, may_wait: bool) -> None:
         """With `may_wait` the runner opens even if the cluster can't be used, and keeps trying it."""
@@ -155,7 +155,13 @@ class PodRunner(CommandCalls):
             self._has_held_back = True
             return None
         gpus = [
-            {"id": offer.card.id, "model": offer.card.model, "uuid": offer.uuid, "node": grant.node}
+            {
+                "id": offer.card.id,
+                "model": offer.card.model,
+                "uuid": offer.uuid,
+                "node": grant.node,
+                "address": offer.address,
+            }
             for grant in start.grants
             for offer in (self._cache.hosts[grant.node].offers[card] for card in grant.cards)
         ]
@@ -164,7 +170,7 @@ class PodRunner(CommandCalls):
             is_same_place = last.task.job == start.task.job and last.grants == start.grants
             if is_same_place and last.scheduling_class == start.scheduling_class:
                 idle.is_reserved = True
-                return PreparedStart(idle.attempt.runner_handle, gpus, may_have_run=True)
+                return PreparedStart(idle.attempt.runner_handle, idle.attempt.gpus, may_have_run=True)
         return PreparedStart(f"gpuyard-{start.task.job}-{os.urandom(5).hex()}", gpus)
 
     def start(self, attempt: Attempt, launch: LaunchSpec) -> None:

@@ -21,17 +21,19 @@ from gpuyard.dialects.gridengine.architectures import arch_name
 from gpuyard.hardware.inventory import Gpu, Partition
 from gpuyard.hardware.source import scan
 from gpuyard.health.faults import DISABLED
+from gpuyard.health.links import LINK_FAULTS
 from gpuyard.health.monitor import HealthMonitor
 from gpuyard.runners.local.cores import cores_by_numa_node
 from gpuyard.runners.local.details import card_details, machine_load, memory_bytes
 from gpuyard.runners.local.gpu_locks import GpuLocks
 from gpuyard.runners.local.occupancy import SLOW_S, VALID_S, Occupancy
-from gpuyard.scheduler.availability import Unavailability, UnavailableKind
+from gpuyard.scheduler.availability import GpuFault, Unavailability, UnavailableKind
 from gpuyard.scheduler.nodes import GLOBAL, Card, Node, Shape
 
 log = logging.getLogger(__name__)
 
 _HEALTH_POLL_S = 0.25
+_BETWEEN_SCANS_S = 1
 
 
 def _mig_name(gpu: Gpu, instance: Partition) -> str | None:
@@ -76,7 +78,7 @@ class LocalNode:
         self._next_check: asyncio.TimerHandle | None = None
         self._scanning = asyncio.Lock()
         self._scan_began = self._loads_read_at = 0.0
-        self._is_closed = False
+        self._is_closed = self._is_scan_wanted = False
         self._health = HealthMonitor(
             snapshot, scan(snapshot), lambda: start_background(self.refresh(self.config))
         )
@@ -101,7 +103,14 @@ class LocalNode:
         while True:
             if self._poll_health():
                 self._publish()
+            if self._is_scan_wanted and time.monotonic() > self._scan_began + _BETWEEN_SCANS_S:
+                self._is_scan_wanted = False
+                start_background(self.refresh(self.config))
             await asyncio.sleep(_HEALTH_POLL_S)
+
+    def scan_soon(self) -> None:
+        """A task has failed on a GPU, and some faults show only in the driver's counters."""
+        self._is_scan_wanted = True
 
     def _poll_health(self) -> bool:
         """Return whether any GPU's faults have changed."""
@@ -157,7 +166,13 @@ class LocalNode:
     def node(self) -> Node:
         # The node stays closed until a scan has read what `apply` changed.
         self._is_closed |= self._is_in_maintenance()
-        return Node(self.name, self.shape, tuple(self._unavailable()))
+        faults = tuple(
+            GpuFault(address, fault.text, fault.is_fatal)
+            for address, faults in self._health.faults.items()
+            for fault in faults
+            if fault.is_fatal or fault.kind in LINK_FAULTS
+        )
+        return Node(self.name, self.shape, tuple(self._unavailable()), gpu_faults=faults)
 
     def _unavailable(self) -> Iterator[Unavailability]:
         if self._is_closed:

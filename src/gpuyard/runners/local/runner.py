@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING
 from gpuyard.batch.config.server import Config
 from gpuyard.batch.runner import Capabilities, OutputLocations, PreparedStart, RunnerListener
 from gpuyard.batch.state.attempt import Attempt, Signal
+from gpuyard.batch.state.hardware import may_be_hardware
 from gpuyard.batch.state.job import Job
 from gpuyard.common.background import start_background
 from gpuyard.common.environment import HOME_VARIABLE, SNAPSHOT_VARIABLE
@@ -61,7 +62,7 @@ _DISK_IS_FULL = "the server's disk is full; free space, for example with `gpuyar
 
 
 class LocalRunner(ShepherdCommands):
-    capabilities = Capabilities("local", spans_nodes=False)
+    capabilities = Capabilities("local", spans_nodes=False, fault_wait_s=2.5)
 
     def __init__(self, home: Home, config: Config, snapshot: str | None, slots: int | None) -> None:
         self._boot_id = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
@@ -356,6 +357,8 @@ class LocalRunner(ShepherdCommands):
         if card := self._foreign_cards.pop(attempt.id, None):
             reason = f"it used GPU {card}, which is not its own; leave CUDA_VISIBLE_DEVICES as it is set"
             result = replace(result, cancelled=False, cause="gpu", reason=reason)
+        if may_be_hardware(attempt, result):
+            self._machine.scan_soon()
         self._free(attempt)
         self._listener.attempt_exited(attempt, result, ended_at)
 

@@ -54,6 +54,11 @@ class Offer:
     is_missing: bool = False
     """The node's labels count this card, but nothing offers it now."""
 
+    @property
+    def address(self) -> str | None:
+        """Its GPU's PCI address. Under a device plugin, the kubelet picks the GPU."""
+        return dict(self.identity).get("address")
+
 
 @lru_cache(maxsize=1024)
 def _resource_pattern(resource: str) -> str | None:
@@ -85,14 +90,14 @@ def missing_offers(offers: Sequence[Offer], labels: Labels) -> list[Offer]:
         cards = [card for card in cards if card.mig]
         for model, count in model_counts.items():
             same = (offer for offer in offers if offer.card.model == model)
-            listed = {dict(offer.identity).get("address", offer.card.id) for offer in same}
+            listed = {offer.address or offer.card.id for offer in same}
             cards += [examples.get(model) or catalog_card(None, model)] * (int(count) - len(listed))
     return [Offer(replace(card, id=f"missing#{at}"), is_missing=True) for at, card in enumerate(cards)]
 
 
 def _counts(labels: Labels, pattern: str) -> dict[str, str]:
     """Return the small whole numbers in the labels that match, each under the pattern's group."""
-    numbers = {key: text for key, text in labels.items() if 0 < _number(text) <= _MOST_CARDS}
+    numbers = {key: text for key, text in labels.items() if 0 < label_number(text) <= _MOST_CARDS}
     return {found[1]: text for key, text in numbers.items() if (found := re.fullmatch(pattern, key))}
 
 
@@ -115,14 +120,14 @@ def _plugin_card(resource: str, total: int, labels: Labels) -> Card:
         amd_labels = labels if vendor == "amd" else {}
         card = catalog_card(vendor, model, product, amd_labels.get("amd.com/gpu.device-id"))
         vram = amd_labels.get("amd.com/gpu.vram", "").removesuffix("G")
-        memory_mib = _number(facts.get("memory")) or _number(vram) * 1024 or card.memory_mib
+        memory_mib = label_number(facts.get("memory")) or label_number(vram) * 1024 or card.memory_mib
         memory_mib = memory_mib or platform.memory_mib or None
         major, minor = (labels.get(f"nvidia.com/gpu.compute.{part}") for part in ("major", "minor"))
         capability = f"{major}.{minor}" if major and vendor == "nvidia" else card.compute_capability
         card = replace(card, memory_mib=memory_mib, compute_capability=capability)
-    replicas = _number(facts.get("replicas"))
+    replicas = label_number(facts.get("replicas"))
     if plain != resource and replicas < 2:
-        cards = _number(counts.get(model or "")) or _number(labels.get(names.COUNT_LABEL))
+        cards = label_number(counts.get(model or "")) or label_number(labels.get(names.COUNT_LABEL))
         replicas = max(2, total // (cards or 1))
     elif plain == resource and "product" in facts and not facts["product"].endswith("-SHARED"):
         # The label is about the cards that are offered under `.shared`.
@@ -130,7 +135,7 @@ def _plugin_card(resource: str, total: int, labels: Labels) -> Card:
     profile = plain.partition("/mig-")[2] or profile
     # GKE's plugin offers its slices and shares under the name of whole cards.
     if resource == "nvidia.com/gpu":
-        profile, replicas = profile or platform.mig, max(replicas, _number(platform.shares))
+        profile, replicas = profile or platform.mig, max(replicas, label_number(platform.shares))
     return part_of(card, profile.replace(".me", "+me"), replicas)
 
 
@@ -140,7 +145,7 @@ def part_of(card: Card, profile: str | None, shares: int) -> Card:
     return replace(card, mig=profile or None, memory_mib=memory_mib, portion=max(1, WHOLE // max(1, shares)))
 
 
-def _number(text: str | None) -> int:
+def label_number(text: str | None) -> int:
     return int(text) if text and text.isdecimal() else 0
 
 

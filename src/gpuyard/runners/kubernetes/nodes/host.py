@@ -1,5 +1,6 @@
 """Turns a Kubernetes node into a scheduler's node: what it has, what other pods hold, and what is down."""
 
+import re
 import time
 from collections import Counter
 from dataclasses import dataclass, field
@@ -12,18 +13,26 @@ from gpuyard.batch.config.server import Config
 from gpuyard.batch.runner import NodeDetails
 from gpuyard.common.json_types import Json
 from gpuyard.common.labels import POOL_LABEL
+from gpuyard.common.text import printable
 from gpuyard.common.units import MIB
 from gpuyard.dialects.gridengine.architectures import arch_name
 from gpuyard.kube import names
-from gpuyard.runners.kubernetes.nodes.gpus import Offer, dra_offer, missing_offers, plugin_offers
+from gpuyard.runners.kubernetes.nodes.gpus import (
+    Offer,
+    dra_offer,
+    label_number,
+    missing_offers,
+    plugin_offers,
+)
 from gpuyard.runners.kubernetes.nodes.quantities import Amounts, amounts
-from gpuyard.scheduler.availability import Unavailability, UnavailableKind
+from gpuyard.scheduler.availability import GpuFault, Unavailability, UnavailableKind
 from gpuyard.scheduler.nodes import Card, Grant, Node, Shape
 
 _Reason = tuple[UnavailableKind, str]
 _HELD: _Reason = "in_use", "held by other pods"
 _UNHEALTHY: _Reason = "gpu_fault", "unhealthy"
 _NOT_OFFERED: _Reason = "not_ready", "not offered, so the node's GPU agent or device plugin may be down"
+_FAULT_LINE = re.compile(r"^.+? at (\S+): (.*)$", re.MULTILINE)
 _FENCE = "node.kubernetes.io/out-of-service"
 
 
@@ -68,13 +77,30 @@ class Host:
 
     def _faults(self) -> Counter[str]:
         """Count the GPUs that the agent names as faulty, and those that a device plugin no longer offers."""
-        health = self._condition(names.HEALTHY)
-        lines = health.get("message", "").splitlines() if health.get("status") == "False" else ()
-        listed = Counter(each.resource for each in self.offers.values() if each.resource)
         usable = amounts(self._status.get("allocatable", {}))
         # A resource with no usable device at all is that of a plugin that has left.
-        lost = Counter({name: count - usable[name] for name, count in listed.items() if usable[name]})
-        return Counter(line.partition(": ")[0] for line in lines) + lost
+        lost = Counter({name: count for name, count in self._lacking(usable).items() if usable[name]})
+        return Counter(address for address, _ in self._named_in(names.HEALTHY)) + lost
+
+    def _named_in(self, condition: str) -> list[tuple[str, str]]:
+        """The address and the fault of each GPU for which one of the agent's conditions does not hold."""
+        stored = self._condition(condition)
+        lines = _FAULT_LINE.findall(stored.get("message", "")) if stored.get("status") == "False" else ()
+        return [(address, printable(text)) for address, text in lines]
+
+    def _lacking(self, allocatable: Amounts) -> dict[str, int]:
+        """How many devices of each extended resource can't be had."""
+        listed = Counter(each.resource for each in self.offers.values() if each.resource)
+        # A kubelet takes up to ten seconds to count a device as unhealthy, and the agent's word comes first.
+        faulty = len(self._named_in(names.HEALTHY)) if len(listed) == 1 else 0
+        gpus = max(1, label_number(self.labels.get(names.COUNT_LABEL)) or listed.total())
+        return {
+            name: max(total - allocatable[name], faulty * (total // gpus)) for name, total in listed.items()
+        }
+
+    def _gpu_faults(self) -> tuple[GpuFault, ...]:
+        fatal = (GpuFault(*each) for each in self._named_in(names.WORKING))
+        return (*fatal, *(GpuFault(*each, is_fatal=False) for each in self._named_in(names.LINKED)))
 
     def memory_share(self, grant: Grant) -> int:
         """The bytes of the node's memory that are in proportion to a grant's slots or GPUs."""
@@ -161,6 +187,7 @@ class Host:
             tuple(unavailable),
             others_slots=max(0, slots - (usable["cpu"] - others["cpu"]) // self.millicores_per_slot),
             others_memory_mib=-(-others["memory"] // MIB),
+            gpu_faults=self._gpu_faults(),
         )
 
     def _withheld(self, allocatable: Amounts, others: Amounts) -> dict[str, _Reason]:
@@ -171,11 +198,14 @@ class Host:
         lacking = _UNHEALTHY if offers_any or has_fault else _NOT_OFFERED
         withheld = {each.card.id: lacking for each in offers if each.is_missing}
         withheld |= {each.card.id: _HELD for each in offers if each.device in self.claimed}
+        # The node's condition may arrive before the slice that leaves the card out.
+        faulty = {address for address, _ in self._named_in(names.HEALTHY)}
+        withheld |= {each.card.id: _UNHEALTHY for each in offers if each.address in faulty}
         own = {card for grant in self.grants for card in grant.cards}
         before = self.node.withheld if self.node else {}
-        for resource, total in Counter(each.resource for each in offers if each.resource).items():
+        for resource, count in self._lacking(allocatable).items():
             # A device plugin tells only how many, so those cards are chosen that no task of the queue holds.
-            reasons = [_HELD] * others[resource] + [lacking] * (total - allocatable[resource])
+            reasons = [_HELD] * others[resource] + [lacking] * count
             cards = [each.card.id for each in reversed(offers) if each.resource == resource]
             cards.sort(key=lambda card: (card in own, card not in before))
             withheld.update(zip(cards, reasons, strict=False))
