@@ -55,9 +55,9 @@ async def test_a_fault_ends_only_the_holders_and_charges_nobody(queue):
     assert [each["cause"] for each in runs_of(queue, again)] == ["hardware", None]
     assert f"it lost a run to a hardware fault of GPU {bad}" in queue.jobs.explain(again)["hardware"]
     assert queue.jobs.explain(other)["hardware"] is None
-    now, history = time.time(), queue.dispatcher.store.history
+    now, totals = time.time(), queue.dispatcher.store.usage
     assert not any(map(any, queue.dispatcher.state.ledger.decayed(now).values()))
-    for usage in (history.usage(0), history.usage_between(now - 60, now + 1)):
+    for usage in (totals.since(0), totals.between(now - 60, now + 1)):
         assert {(each.gpu_s, each.slot_s) for each in usage} == {(0, 0)}
     assert UsageQueries(queue.dispatcher).rows(Period.of(1))[0]["tasks"] == 2
 

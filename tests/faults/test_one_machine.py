@@ -81,7 +81,7 @@ def test_a_fault_that_lets_work_go_on_only_drains(new_yard, tmp_path):
     first, second, third = (gpu["id"] for gpu in job["assigned_gpus"])
     machine.log(xid_line(first, 31))
     machine.log(
-        f"NVRM: Xid (PCI:{second[:-2]}): 154, GPU recovery action changed from 0x0 (None) to 0x4 (Drain and Reset)"
+        f"NVRM: Xid (PCI:{second[:-2]}): 154, action changed from 0x0 (None) to 0x4 (Drain and Reset)"
     )
     assert yard("gpu", "disable", third, "--reason", "fan").returncode == 0
     until(lambda: json.dumps(yard.client.request("GET", "/v1/cluster")).count("Xid 154"))
