@@ -11,6 +11,7 @@ from gpuyard.batch.state.nodes import whole_gpu
 from gpuyard.common.json_types import Json
 from gpuyard.common.text import listed
 from gpuyard.jobs.types import ExitResult, TaskId
+from gpuyard.scheduler.availability import GpuFault
 from gpuyard.scheduler.cluster import Cluster
 from gpuyard.scheduler.policy import HOUR_S
 
@@ -57,12 +58,12 @@ class FaultMatcher:
 
     def interruption(self, attempt: Attempt, has_failed: bool) -> Interruption | None:
         """What a fault of its GPUs means for the attempt. A link that is down only explains a failure."""
-        counts_links, found = has_failed and len(attempt.gpus) > 1, {}
+        counts_links, found = has_failed and len(attempt.gpus) > 1, list[tuple[str, GpuFault]]()
         for gpu in attempt.gpus:
             node = self._cluster.nodes.get(gpu.get("node") or attempt.host_grants[0].node)
             for fault in node.gpu_faults if node else ():
                 if node and fault.address == gpu_address(gpu) and (fault.is_fatal or counts_links):
-                    found[f"GPU {fault.address} on {node.name}", fault] = None
+                    found.append((f"GPU {fault.address} on {node.name}", fault))
         if not found:
             return None
         card, fault = max(found, key=lambda each: each[1].is_fatal)
