@@ -167,7 +167,7 @@ def test_a_drained_gpu_gets_no_job_even_after_a_restart(tmp_path):
         assert f"GPU 3 was drained by {me.name}: fan" in queue.jobs.job(last)["reason"]
         assert NodePages(queue.dispatcher, nodes).node("n0", queue.jobs)["gpus"][3]["state"] == "closed"
         await NodeService(queue.dispatcher, me).set_node_state(["n0"], True, "", "3")
-        assert queue.attempt(last).gpus == [{"id": "3"}]
+        assert queue.attempt(last).gpus == [{"id": "3", "node": "n0"}]
         history = [(each["action"], each["gpu"], each["user"]) for each in nodes.history("n0")]
         assert history == [("drain", "3", me.name), ("resume", "3", me.name)]
 

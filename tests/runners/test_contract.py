@@ -57,7 +57,7 @@ class Listener:
     def attempt_progress(self, attempt, note):
         pass
 
-    async def attempt_dispatching(self, attempt):
+    async def attempt_dispatching(self, attempt, gpus=None):
         self.may_have_run = True
 
     def attempt_exited(self, attempt, result, ended_at):

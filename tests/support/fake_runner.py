@@ -101,7 +101,9 @@ class FakeRunner:
 
     def prepare(self, start: Allocation) -> PreparedStart | None:
         return PreparedStart(
-            "made-up", [{"id": card} for grant in start.grants for card in grant.cards], may_have_run=True
+            "made-up",
+            [{"id": card, "node": grant.node} for grant in start.grants for card in grant.cards],
+            may_have_run=True,
         )
 
     def start(self, attempt: Attempt, launch: LaunchSpec) -> None:

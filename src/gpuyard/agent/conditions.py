@@ -1,12 +1,14 @@
-"""Builds the node's two conditions. Each GPU in trouble gets a line, and each changed line an event."""
+"""Builds the node's conditions. Each GPU in trouble gets a line, and each changed line an event."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from gpuyard.agent.offer import Offer
 from gpuyard.common.text import counted, printable
-from gpuyard.kube.names import HEALTHY, OFFERED
+from gpuyard.hardware.inventory import Fault
+from gpuyard.health.links import LINK_FAULTS
+from gpuyard.kube.names import HEALTHY, LINKED, OFFERED, WORKING
 from gpuyard.kube.node import Condition
 
 _LINE = re.compile(r"^(\S+ at \S+): .*", re.MULTILINE)
@@ -24,10 +26,15 @@ class NodeEvent:
 
 
 def conditions(offer: Offer) -> dict[str, Condition | None]:
-    """Return both conditions by their type. On a node without GPUs, each is None."""
+    """Return the conditions by their type. On a node without GPUs, each is None."""
     if not offer.health.gpus and not offer.health.faults:
-        return {HEALTHY: None, OFFERED: None}
-    return {HEALTHY: _healthy(offer), OFFERED: _offered(offer)}
+        return dict.fromkeys((HEALTHY, WORKING, LINKED, OFFERED))
+    return {
+        HEALTHY: _healthy(offer),
+        WORKING: _free_of(offer, "FatalFault", lambda fault: fault.is_fatal),
+        LINKED: _free_of(offer, "LinkDown", lambda fault: fault.kind in LINK_FAULTS),
+        OFFERED: _offered(offer),
+    }
 
 
 def _line(model: str, address: str, text: str) -> str:
@@ -47,6 +54,16 @@ def _healthy(offer: Offer) -> Condition:
     return Condition("True", "NoFault", f"no fault on {counted(len(offer.health.gpus), 'GPU')}")
 
 
+def _free_of(offer: Offer, reason: str, is_meant: Callable[[Fault], bool]) -> Condition:
+    """The queue's server reads these lines, to save the jobs that hold those GPUs."""
+    lines = [
+        _line(model, address, fault.text)
+        for address, (model, faults) in sorted(offer.health.faults.items())
+        if (fault := next(filter(is_meant, faults), None))
+    ]
+    return Condition("False", reason, "\n".join(lines)) if lines else Condition("True", f"No{reason}", "")
+
+
 def _offered(offer: Offer) -> Condition:
     withheld = {
         each.unit.gpu.id: each for each in offer.devices if each.withheld and not each.unit.gpu.faults
@@ -59,6 +76,8 @@ def _offered(offer: Offer) -> Condition:
 
 
 def events(kind: str, old: Condition | None, new: Condition | None) -> Iterator[NodeEvent]:
+    if kind not in _EVENT_REASONS:
+        return
     before, after = (
         {found[1]: found[0] for found in _LINE.finditer(each.message if each else "")} for each in (old, new)
     )

@@ -17,7 +17,7 @@ from gpuyard.agent.preference import preferred
 from gpuyard.agent.protocols import deviceplugin_pb2 as api
 from gpuyard.catalog.vendors import COMPUTE_DRIVERS
 from gpuyard.common.errors import GpuyardError
-from gpuyard.kube.names import SHARED
+from gpuyard.kube.names import ADDRESSES_VARIABLE, SHARED
 
 log = logging.getLogger(__name__)
 
@@ -160,6 +160,7 @@ def grant(devices: Sequence[Device], offer: Offer) -> api.Allocation.Container:
     """Build a container's allocation: CDI names, and nodes and a variable for runtimes that drop those."""
     given = api.Allocation.Container()
     units = [device.unit for device in devices]
+    given.environment[ADDRESSES_VARIABLE] = ",".join(unit.gpu.id for unit in units)
     nodes: dict[str, str] = {}
     for unit in units:
         nodes |= host_nodes(unit, offer.reading.scan.dev_folder)

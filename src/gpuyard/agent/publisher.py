@@ -17,7 +17,7 @@ from gpuyard.common.retry import pauses
 from gpuyard.common.text import listed
 from gpuyard.kube.client import KubeError
 from gpuyard.kube.dra import DraApi
-from gpuyard.kube.names import HEALTHY, OFFERED
+from gpuyard.kube.names import HEALTHY, LINKED, OFFERED, WORKING
 from gpuyard.kube.node import Condition, OwnNode
 
 _SOON_S = 2
@@ -143,6 +143,6 @@ def withdraw(client: Client, name: str) -> None:
     node = OwnNode(client, name)
     node.read()
     node.set_labels({})
-    for kind in (HEALTHY, OFFERED):
+    for kind in (HEALTHY, WORKING, LINKED, OFFERED):
         node.set_condition(kind, None)
     DraApi(client, name).withdraw()

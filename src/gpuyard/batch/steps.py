@@ -240,6 +240,8 @@ def _fits(wanted: Sequence[Share], job: Sequence[Share], taken: Sequence[Share])
 
 def _ending(attempt: Attempt) -> str | None:
     """Why the job's processes are being told to end, if they are."""
+    if attempt.interruption:
+        return attempt.interruption["cause"]
     if attempt.stop_signal:
         return attempt.requeue_cause or "cancelled"
     runtime_s = attempt.job.spec.request.runtime_s

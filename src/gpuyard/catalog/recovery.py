@@ -13,6 +13,11 @@ class Recovery(NamedTuple):
     def needs_reboot(self) -> bool:
         return self.fault_kind == "RebootNeeded"
 
+    @property
+    def is_fatal(self) -> bool:
+        """The others let running work finish."""
+        return self.needs_reboot or self.name in ("Reset", "Bus Reset")
+
 
 NO_RECOVERY = "None"
 

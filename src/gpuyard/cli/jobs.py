@@ -102,6 +102,12 @@ def why(
     if as_json:
         print_json(answer)
         return
+    _print_explanation(job, answer)
+    if note := answer.get("hardware"):
+        print(printable(f"{note[0].upper()}{note[1:]}."))
+
+
+def _print_explanation(job: int, answer: Json) -> None:
     if not answer["reason"]:
         now = printable(answer["outcome"] or f"it is {answer['status']}")
         print(f"Job {job} does not wait: {now}.")

@@ -37,6 +37,7 @@ _FAILED = {
     "lost": "19  : before writing exit_status",
     "unstarted": "1   : assumedly before job",
     "preempted": "25  : rescheduling",
+    "hardware": "25  : hardware fault",
     "rerun": "25  : rescheduling",
     "error": "30  : application error returned",
 }
@@ -158,6 +159,8 @@ def _record(record: Json) -> str:
         "ar_sub_time": "undefined",
         "category": category(options),
     }
+    if record["cause"] == "hardware":
+        facts["reason"] = record["reason"]
     if record["gpus"]:
         facts["gpus"] = f"{record['gpus']:g}"
         facts["gpu_hours"] = f"{_gpu_hours(record):.6f}"
@@ -177,7 +180,7 @@ def _wall_s(record: Json) -> float:
 
 
 def _gpu_hours(record: Json) -> float:
-    return float(record["gpus"] * _wall_s(record) / 3600)
+    return 0.0 if record["cause"] == "hardware" else float(record["gpus"] * _wall_s(record) / 3600)
 
 
 def _totals(records: Iterable[Json], groups: list[tuple[str, Callable[[Json], str]]]) -> str:

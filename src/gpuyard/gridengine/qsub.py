@@ -165,7 +165,9 @@ def _wait(server: Connection, job: Json) -> int:
     last_runs = {each["task"]: each for each in server.pages("/v1/accounting", "records", job=job["id"])}
     for record in last_runs.values():
         label, status = f"{job['id']}.{record['task']}" if job["array"] else job["id"], record["exit_status"]
-        if record["signal"]:
+        if record["cause"] == "hardware":
+            print_error(f"Job {label} was ended by a {record['reason']}")
+        elif record["signal"]:
             names = {each.value: each.name for each in signal.Signals}
             print_error(
                 f"Job {label} exited because of signal {names.get(record['signal'], record['signal'])}"

@@ -54,9 +54,15 @@ class Fault:
     kind: str
     """One word, which is also the reason in a Kubernetes node condition."""
     text: str
+    is_fatal: bool = False
+    """The work that runs on it can't go on."""
 
 
-DEAD = Fault(LOST, "it does not answer on the PCI bus; power the host off and on, and check its power cables")
+DEAD = Fault(
+    LOST,
+    "it does not answer on the PCI bus; power the host off and on, and check its power cables",
+    is_fatal=True,
+)
 
 
 @dataclass(frozen=True)

@@ -13,9 +13,15 @@ from gpuyard.health.record import Boot, LoggedXid, Record
 
 DISABLED = "Disabled"
 IN_SERVICE = "it is back in service"
-GONE = Fault(LOST, "it is lost: it has gone from the PCI bus; reboot, or have `gpuyard gpu enable` forget it")
+GONE = Fault(
+    LOST,
+    "it is lost: it has gone from the PCI bus; reboot, or have `gpuyard gpu enable` forget it",
+    is_fatal=True,
+)
 
-_HUNG = Fault("Hung", "it has hung, and the driver could not reset it; power the host off and on")
+_HUNG = Fault(
+    "Hung", "it has hung, and the driver could not reset it; power the host off and on", is_fatal=True
+)
 _WORN_OUT = Fault("MemoryFailed", "it has reached its limit of bad memory pages; have the card replaced")
 # NVIDIA's catalogue gives these no standard action: auxiliary power is missing, and an NVLink has failed.
 _FATAL_TO_LOOK_UP = (54, 74)
@@ -78,7 +84,9 @@ def _apply_event(record: Record, event: LogEvent, gpus: Sequence[Gpu]) -> None:
     elif event.message == "switch failed":
         # The log does not say which GPU is behind the link, and any pair's traffic may cross the switch.
         text = f"the NVSwitch {event.address} reported the fatal SXid {event.xid}; reboot the host"
-        boot.logged = {gpu.id: Fault(FABRIC, text) for gpu in gpus if gpu.vendor == "nvidia"} | boot.logged
+        boot.logged = {
+            gpu.id: Fault(FABRIC, text, is_fatal=True) for gpu in gpus if gpu.vendor == "nvidia"
+        } | boot.logged
     elif event.message == "bad pages":
         boot.logged[event.address] = _WORN_OUT
     elif event.message == "reset failed":
@@ -125,7 +133,8 @@ def _xid_fault(logged: LoggedXid) -> Fault:
         fix = f"{recovery_numbered(logged.recovery).fix}, then `gpuyard gpu enable` it"
     else:
         fix = f"{XID_FIXES.get(action, XID_FIXES['look_up'])}, then `gpuyard gpu enable` it"
-    return Fault("Xid", f"it reported {xid_title(logged.xid)}; {fix}")
+    is_fatal = logged.xid != RECOVERY_XID or recovery_numbered(logged.recovery).is_fatal
+    return Fault("Xid", f"it reported {xid_title(logged.xid)}; {fix}", is_fatal)
 
 
 def faults_of(gpu: Gpu, record: Record) -> Iterator[Fault]:

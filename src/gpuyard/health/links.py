@@ -9,6 +9,9 @@ from gpuyard.hardware.rdma import RdmaPort
 from gpuyard.hardware.vendors.nvidia.fabric import NVLINK, nvlinks_down
 from gpuyard.health.record import Boot
 
+NETWORK = "Network"
+LINK_FAULTS = (NVLINK, NETWORK)
+
 _ON_ONE_SWITCH = ("PIX", "PXB")
 
 
@@ -40,7 +43,7 @@ def link_faults(boot: Boot, inventory: Inventory) -> Iterator[tuple[str, Fault]]
             fix = "check the cable and the switch, or have `gpuyard gpu enable` forget the port"
             yield (
                 gpu.id,
-                Fault("Network", f"its network port {listed(each.name for each in down)} is down; {fix}"),
+                Fault(NETWORK, f"its network port {listed(each.name for each in down)} is down; {fix}"),
             )
 
 

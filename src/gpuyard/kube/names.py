@@ -17,6 +17,10 @@ SHARED = ".shared"
 # The node's conditions.
 HEALTHY = "GPUsHealthy"
 OFFERED = "GPUsOffered"
+WORKING = "GPUsWorking"
+LINKED = "GPUsLinked"
+ADDRESSES_VARIABLE = "GPUYARD_GPU_ADDRESSES"
+"""Tells a container the PCI addresses of the GPUs that a device plugin has given it."""
 
 MAX_NAME_LENGTH = 63
 

@@ -16,6 +16,15 @@ UnavailableKind = Literal[
 """A `planned` node is one that an autoscaler could add. GPUs that are `in_use` are held outside the queue."""
 
 
+class GpuFault(NamedTuple):
+    """A fault that harms the work that already runs on a GPU."""
+
+    address: str
+    text: str
+    is_fatal: bool = True
+    """Otherwise one of its links is down, and work that needs none goes on."""
+
+
 class Unavailability(NamedTuple):
     """One such reason. It is expected to end, so a job that needs the node waits and is not refused."""
 

@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
-from itertools import count
+from itertools import chain, count
 from operator import le
 from typing import NamedTuple
 
@@ -28,6 +28,7 @@ from gpuyard.scheduler.shares import FairShare, Turn
 from gpuyard.scheduler.windows import Window
 
 _LEAST_PAUSE_S = 1
+_ABOVE_ALL_PRIORITIES = 1 << 64
 
 
 class Carryover(NamedTuple):
@@ -37,6 +38,8 @@ class Carryover(NamedTuple):
     """The first waiting task, if resources have been kept idle for it. It keeps its place."""
     reserved_since: Mapping[TaskId, float] = {}
     """The tasks that have a reservation, each with the time at which it got one."""
+    displaced: Mapping[TaskId, SchedulingClass] = {}
+    """The waiting tasks that have lost their GPUs to a fault. They go before all others."""
 
 
 class Cycle:
@@ -66,7 +69,7 @@ class Cycle:
         self.next_cycle_at = cluster.next_window_end(now) if self.backlog else math.inf
         """When a task may first get resources that it was refused now, if nothing else happens."""
         self._policy, self._run_times = policy, ledger.run_times
-        self._nominated_task, self._earlier_reservations = carryover or Carryover()
+        self._nominated_task, self._earlier_reservations, self._displaced = carryover or Carryover()
         self._unplaced: deque[tuple[TaskId, SchedulingClass, Allowed, Turn]] = deque()
         self._idle_workers = {job: list(places) for job, places in idle_workers.items()}
         has_several_users = len({key.account[:2] for key in self.backlog.groups}) > 1
@@ -79,7 +82,9 @@ class Cycle:
     def carryover(self) -> Carryover:
         first, kept = next(iter(self.reserved_since), None), self.timeline.reservations
         is_nominated = first == self._nominated_task or (kept and kept[0].keeps_idle)
-        return Carryover(first if is_nominated else None, self.reserved_since)
+        started = {each.task for each in self.starts} if self._displaced else ()
+        displaced = {task: each for task, each in self._displaced.items() if task not in started}
+        return Carryover(first if is_nominated else None, self.reserved_since, displaced)
 
     def allowed(self, scheduling_class: SchedulingClass, start: float | None = None) -> Allowed:
         """Return the test of the nodes that a task may have if it starts then, which by default is now."""
@@ -105,6 +110,12 @@ class Cycle:
         return self.pending.get(pending) or self.turn(pending, self.backlog.oldest_job(pending))
 
     def run(self) -> None:
+        for scheduling_class in dict.fromkeys(self._displaced.values()):
+            if scheduling_class in self.backlog:
+                first = [task for task, each in self._displaced.items() if each == scheduling_class]
+                others = (task for task in self.backlog[scheduling_class] if task not in self._displaced)
+                self.tasks[scheduling_class] = chain(first, others)
+                self._push_next_task(scheduling_class)
         for group in self.backlog.groups.values():
             whole = Block(group, group.jobs[0], group.jobs[-1])
             if whole.first == whole.last and len(self.backlog.groups) <= self._policy.reservations:
@@ -169,6 +180,8 @@ class Cycle:
     def _push(self, scheduling_class: SchedulingClass, item: TaskId | Block) -> None:
         job = item.first if isinstance(item, Block) else item.job
         turn = self.turn(scheduling_class, job, item == self._nominated_task)
+        if self._displaced and isinstance(item, TaskId) and item in self._displaced:
+            turn = turn._replace(negated_priority=turn.negated_priority - _ABOVE_ALL_PRIORITIES)
         heapq.heappush(self._heap, (turn, next(self._tiebreaker), scheduling_class, item))
 
     def _push_first_task(self, job: int) -> None:

@@ -4,6 +4,7 @@ import heapq
 import math
 from collections import Counter, deque
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from itertools import count, islice
 from statistics import fmean
@@ -104,7 +105,9 @@ def _run_ahead(state: QueueState, end_of: Callable[[Allocation], float]) -> _Out
         for start in decision.starts:
             cluster.add(start)
             heapq.heappush(endings, (end_of(start), start.task))
-            queues[start.scheduling_class].popleft()
+            # A displaced task may be further back in its class than was read.
+            with suppress(ValueError):
+                queues[start.scheduling_class].remove(start.task)
             if not queues[start.scheduling_class]:
                 del queues[start.scheduling_class]
         if decision.evictions:

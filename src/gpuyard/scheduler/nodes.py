@@ -13,7 +13,7 @@ from gpuyard.common.versions import parse_version
 from gpuyard.hardware.links import Links
 from gpuyard.jobs.patterns import evaluate
 from gpuyard.jobs.types import WHOLE, ResourceRequest
-from gpuyard.scheduler.availability import Unavailability
+from gpuyard.scheduler.availability import GpuFault, Unavailability
 from gpuyard.scheduler.ranking import Pricer, Ranking
 
 GLOBAL = "global"
@@ -188,6 +188,7 @@ class Node:
     unavailable: tuple[Unavailability, ...] = ()
     others_slots: int = 0
     others_memory_mib: int = 0
+    gpu_faults: tuple[GpuFault, ...] = ()
 
     @cached_property
     def withheld(self) -> dict[str, Unavailability]:

@@ -136,10 +136,11 @@ FIELDS = {
     "UserCPU": _cpu_time("utime"),
     "WCKey": Field(10, lambda each: each.request.wckey),
     "WorkDir": Field(20, lambda each: each.job.get("folder")),
+    "AdminComment": Field(14, lambda each: each.row.get("fault")),
 }
 # These are not measured or not kept. They stay empty, as at a site that gathers none.
 _EMPTY = """
-    AdminComment AveCPU AveCPUFreq AveDiskRead AveDiskWrite AvePages AveRSS AveVMSize ConsumedEnergy
+    AveCPU AveCPUFreq AveDiskRead AveDiskWrite AvePages AveRSS AveVMSize ConsumedEnergy
     ConsumedEnergyRaw Flags MaxDiskRead MaxDiskWrite MaxPages MaxRSSNode MaxRSSTask MaxVMSize MaxVMSizeNode
     MinCPU Planned Reservation Reserved SubmitLine Suspended TRESUsageInAve TRESUsageInMax TRESUsageInTot
 """

@@ -129,6 +129,8 @@ class Config(Table):
     """Seconds from the first signal to SIGKILL."""
     max_grace_s: float = Field(default=600, ge=0, le=86400)
     """The longest grace period that a job may ask for, and the longest warning before a preemption."""
+    max_gpu_faults: int = Field(default=3, ge=1)
+    """A job is stopped once this many GPUs have failed under it, one after another."""
     notify_s: float = Field(default=60, ge=0, le=86400)
     """Seconds from the SIGUSR2 of `-notify` to SIGKILL."""
     notify_command: tuple[Annotated[str, Field(pattern="^[^\0]*$")], ...] = ()

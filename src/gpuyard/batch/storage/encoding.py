@@ -20,12 +20,14 @@ from gpuyard.jobs.types import ResourceRequest, RunSettings
 from gpuyard.scheduler.cluster import Account, SchedulingClass
 from gpuyard.scheduler.nodes import Grant
 
-_TASK_SETS = ("waiting", "held", "held_by_manager", "errored", "restarted")
+_TASK_SETS = ("waiting", "held", "held_by_manager", "errored", "restarted", "displaced")
 _NOTES = (
     "resource_ids",
     "secret",
     "may_have_run",
     "requeue_cause",
+    "interruption",
+    "exit",
     "warned_until",
     "has_new_limit",
     "is_suspended",
@@ -81,6 +83,8 @@ def encode_progress(job: Job) -> str:
             kind: [[parent, tasks.spans] if tasks else parent for parent, tasks in parents.items()]
             for kind, parents in job.parents.items()
         }
+    if job.faults:
+        fields["faults"] = job.faults
     if job.retried:
         fields["retried"] = job.retried
     if job.result is not NO_RESULT:
@@ -105,6 +109,7 @@ def decode_job(row: Row) -> Job:
         kind: dict((each, None) if isinstance(each, int) else (each[0], _task_set(each[1])) for each in jobs)
         for kind, jobs in progress.get("parents", {}).items()
     }
+    job.faults = progress.get("faults")
     job.retried = {int(task): count for task, count in progress.get("retried", {}).items()}
     job.result = JobResult(**progress["result"]) if progress.get("result") else NO_RESULT
     if row["ended_at"] is not None:

@@ -177,7 +177,7 @@ class Store:
         self._execute(
             "INSERT INTO attempt (job, task, number, nonce, runner_handle, started_at, gpus, grants, notes)"
             " VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT (job, task, number)"
-            " DO UPDATE SET notes = excluded.notes",
+            " DO UPDATE SET notes = excluded.notes, gpus = excluded.gpus",
             *(*attempt.id, attempt.nonce, attempt.runner_handle, attempt.allocation.start),
             *encode_attempt(attempt),
         )

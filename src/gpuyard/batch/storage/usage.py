@@ -15,7 +15,7 @@ from gpuyard.scheduler.policy import DAY_S, HOUR_S
 _LONGEST, _SUMMED = "longest_attempt_s", "summed_until_day"
 # Fair share forgets by the hour, which matters little for what is older than this.
 _DAYS_BY_THE_HOUR = 7
-_ATTEMPTS = "SELECT started_at, attempt.ended_at, grants, owner, request, spec FROM attempt"
+_ATTEMPTS = "SELECT started_at, attempt.ended_at, cause, grants, owner, request, spec FROM attempt"
 
 
 class UsageTotals:
@@ -77,14 +77,14 @@ class UsageTotals:
             " AND (started_at < ?4 OR attempt.ended_at < ?5)"
         )
         last_edge = max(since, last)
-        for start, end, grants_text, *spec in (
+        for start, end, cause, grants_text, *spec in (
             *self._execute(query, since, min(since + reach_s + 1, last_edge), until, since, first),
             *self._execute(query, last_edge, until + reach_s + 1, until, until, until),
         ):
             tasks, seconds = int(end < until), min(end, until) - max(start, since)
             if first <= end < last:
                 tasks, seconds = 0, seconds - (end - start)
-            gpus, slots = _amounts(grants_text)
+            gpus, slots = _amounts(grants_text, cause)
             parts.append(Usage(since, decode_spec(*spec).account, tasks, gpus * seconds, slots * seconds))
         return parts
 
@@ -92,18 +92,20 @@ class UsageTotals:
         """Charge these jobs' attempts to the hours in which they ran, before their records are deleted."""
         changes = defaultdict[tuple[int, Account], list[float]](lambda: [0, 0])
         query = f"{_ATTEMPTS} JOIN job ON id = attempt.job WHERE attempt.job = ANY(?)"
-        for start, end, grants_text, *spec in self._execute(query, jobs):
+        for start, end, cause, grants_text, *spec in self._execute(query, jobs):
             last = int(end // HOUR_S)
             for hour in range(int(start // HOUR_S), last):
                 account, seconds = decode_spec(*spec).account, (hour + 1) * HOUR_S - max(start, hour * HOUR_S)
-                for column, amount in enumerate(_amounts(grants_text)):
+                for column, amount in enumerate(_amounts(grants_text, cause)):
                     changes[hour, account][column] += amount * seconds
                     changes[last, account][column] -= amount * seconds
         self._add((hour, *account, 0, gpu_s, slot_s) for (hour, account), (gpu_s, slot_s) in changes.items())
 
 
 @lru_cache(maxsize=4096)
-def _amounts(grants_text: str) -> tuple[float, int]:
-    """The GPUs and the slots that an attempt held."""
+def _amounts(grants_text: str, cause: str | None) -> tuple[float, int]:
+    """The GPUs and the slots for which an attempt is charged."""
+    if cause == "hardware":
+        return 0, 0
     grants = decode_grants(grants_text)
     return sum(len(each.cards) * each.share for each in grants) / WHOLE, sum(each.slots for each in grants)

@@ -60,6 +60,16 @@ def gpus_asked(request: ResourceRequest) -> str:
     return f"{each} per host" if request.multi_host else each
 
 
+def hardware_note(job: Job) -> str | None:
+    if not job.faults:
+        return None
+    runs, reason = job.faults["runs"], job.faults["reason"]
+    if runs == 1 and job.ended_at and job.result.cause == "hardware":
+        return "the time that it lost is not charged"
+    lost = "a run to a" if runs == 1 else f"{runs} runs, the last to a"
+    return f"it lost {lost} {reason}; that time is not charged"
+
+
 def outcome(job: Job, reason: str | None) -> str | None:
     """How the job ended. `reason` is as much of its reason as the caller may see."""
     if not job.final_state:

@@ -13,7 +13,7 @@ from gpuyard.batch.selection import find_active
 from gpuyard.batch.state.attempt import Attempt
 from gpuyard.batch.state.job import DEPENDENCIES, Job
 from gpuyard.batch.views.forecast import Forecast
-from gpuyard.batch.views.job_summary import Status, gpus_asked, job_status, outcome, ran_s
+from gpuyard.batch.views.job_summary import Status, gpus_asked, hardware_note, job_status, outcome, ran_s
 from gpuyard.batch.views.privacy import visible_reason
 from gpuyard.common.json_types import Json
 from gpuyard.common.text import counted, listed
@@ -78,6 +78,8 @@ class Explanation(TypedDict):
     """When it starts by guessed run times, if limits are missing or far too long."""
     status: Status
     outcome: str | None
+    hardware: str | None
+    """What hardware faults have cost it, if any have."""
     jobs_ahead: list[Json]
     """The first few of them."""
 
@@ -223,6 +225,8 @@ class JobQueries:
         if not job.waiting:
             return None
         if job.deferral and job.deferral.until > time.time():
+            if job.deferral.has_run:
+                return f"it was stopped, and will be started again: {job.deferral.reason}"
             obstacle = f": {job.deferral.reason}" if self.caller.may_manage(job.owner) else ""
             return f"it could not be started, and will be tried again{obstacle}"
         if dispatcher.state.jobs.is_in_backlog(job):
@@ -265,6 +269,7 @@ class JobQueries:
             "estimated_start": self.estimated_start(job),
             "status": job_status(job),
             "outcome": outcome(job, self._visible(job, job.result.reason, job.result.cause)),
+            "hardware": hardware_note(job),
             "jobs_ahead": [{"id": each.id, "name": each.name, "owner": each.owner} for each in first],
         }
 

@@ -260,7 +260,7 @@ def _running_row(attempt: Attempt) -> Json:
     return {
         "id": attempt.job.own_id(attempt.task),
         "task": attempt.task,
-        "state": "COMPLETING" if attempt.stop_signal else state,
+        "state": "COMPLETING" if attempt.stop_signal or attempt.exit else state,
         "is_cancelled": attempt.is_cancelled,
         "reason": "None",
         "started_at": attempt.allocation.start,
@@ -278,4 +278,5 @@ def _ended_row(job: Job, run: Json, outcome: str) -> Json:
         "reason": reason,
         "hosts": _shares(run["grants"]),
         "restarts": run["number"] - 1,
+        "fault": run["reason"] if run["cause"] == "hardware" else None,
     }

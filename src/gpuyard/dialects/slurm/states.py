@@ -36,6 +36,7 @@ _BY_CAUSE: dict[str | None, tuple[str, str]] = {
     "runtime": ("TIMEOUT", "TimeLimit"),
     "memory": ("OUT_OF_MEMORY", "OutOfMemory"),
     "lost": ("NODE_FAIL", "NodeDown"),
+    "hardware": ("NODE_FAIL", "NodeDown"),
     "preempted": ("PREEMPTED", "None"),
     "rerun": ("REQUEUED", "None"),
     **dict.fromkeys(("folder", "files", "unstarted"), ("FAILED", "JobLaunchFailure")),

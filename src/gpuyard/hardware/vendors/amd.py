@@ -175,7 +175,8 @@ def _ras_faults(snapshot: Snapshot, address: str) -> Iterator[Fault]:
         if errors := re.search(r"^ue: ([1-9][0-9]*)", snapshot.text(f"{folder}/{name}") or "", re.MULTILINE):
             # From the MI300 on, some drivers name the files aca_umc and so on.
             block = name.removesuffix("_err_count").removeprefix("aca_")
-            yield Fault("RasErrors", f"uncorrectable errors in its {block} block: {errors[1]}; reboot")
+            text = f"uncorrectable errors in its {block} block: {errors[1]}; reboot"
+            yield Fault("RasErrors", text, is_fatal=True)
 
 
 def _processes(gpus: Sequence[Gpu], root: Path) -> dict[str, set[int]]:

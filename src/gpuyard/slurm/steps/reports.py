@@ -11,7 +11,12 @@ from gpuyard.common.json_types import Json
 from gpuyard.common.text import printable
 from gpuyard.jobs.commands import CommandExit
 
-_CAUSES = {"runtime": " DUE TO TIME LIMIT", "preempted": " DUE TO PREEMPTION", "rerun": " DUE TO JOB REQUEUE"}
+_CAUSES = {
+    "runtime": " DUE TO TIME LIMIT",
+    "preempted": " DUE TO PREEMPTION",
+    "rerun": " DUE TO JOB REQUEUE",
+    "hardware": " DUE TO NODE FAILURE",
+}
 
 
 def say(line: str) -> None:

@@ -52,7 +52,8 @@ def read_faults(value: Callable[[str], str | None]) -> Iterator[Fault]:
         yield Fault("MemoryErrors", f"uncorrectable memory errors since its last reset: {errors}; {_RESET}")
     if (action := value(_RECOVERY)) not in (None, NO_RECOVERY):
         recovery = recovery_named(str(action))
-        yield Fault(recovery.fault_kind, f"the driver asks for a recovery ({action}); {recovery.fix}")
+        text = f"the driver asks for a recovery ({action}); {recovery.fix}"
+        yield Fault(recovery.fault_kind, text, recovery.is_fatal)
     state, status, summary = map(value, _FABRIC)
     if state not in (None, "Completed") or status not in (None, "Success"):
         detail = status if state == "Completed" else state or status

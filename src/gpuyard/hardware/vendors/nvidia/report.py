@@ -49,6 +49,8 @@ _READ_ELEMENTS = {
 _MAX_DEPTH = 6
 # nvidia-smi prints an error where the value would stand.
 _FAULT = re.compile(r"GPU is lost|GPU requires (reset|restart)|Unknown Error", re.IGNORECASE)
+# A GPU that is only slow to answer may well be running a job.
+_FATAL = re.compile(r"GPU is lost|GPU requires (reset|restart)", re.IGNORECASE)
 _NO_VALUE = re.compile(r"N/A|\[.*]|Not Supported|Insufficient Permissions|.*[Dd]eprecated.*|")
 
 
@@ -153,7 +155,9 @@ def _read_gpu(root: Element, gpu: Element) -> DriverView:
         device_nodes=() if minor is None else (f"nvidia{minor}",),
         problem=loss or _other_use(gpu, mig, virtualization),
         details={key: value for key, value in details.items() if value},
-        faults=(Fault(LOST, loss),) if loss else tuple(read_faults(partial(_value, gpu))),
+        faults=(Fault(LOST, loss, bool(_FATAL.search(loss))),)
+        if loss
+        else tuple(read_faults(partial(_value, gpu))),
         load=GpuReading(
             busy_percent=measure(_value(gpu, "utilization/gpu_util")),
             memory_used_mib=measure(_value(gpu, "fb_memory_usage/used")),

@@ -33,8 +33,6 @@ class Pod:
         self.is_deleted = self.may_exist = False
         self.known_faults = 0
         """Its node's `fault_count` when it was created."""
-        self.has_failed_task = False
-        """The last task that it ran has failed."""
         self.last_result = ""
         self.has_calls = True
         """Its worker may have calls of `qrsh -inherit` that the server has not seen."""

@@ -30,6 +30,7 @@ const description = (job, launch) => [
   job.why.reason && why(job.why),
   job.state === "running" && job.reason && h("p.callout", prose(sentence(job.reason))),
   job.ended_at && (job.reason || job.state !== "succeeded") && h("p.callout", prose(sentence(job.why.outcome))),
+  job.why.hardware && h("p.callout", prose(sentence(job.why.hardware))),
   h(
     "section.panel",
     facts({
