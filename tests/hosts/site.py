@@ -25,7 +25,7 @@ ExecStart=/usr/local/sbin/modprobe boot
 """
 
 
-def _allow_ctrl_c():
+def allow_ctrl_c():
     """A shell starts its background jobs with it ignored."""
     signal.signal(signal.SIGINT, signal.SIG_DFL)
 
@@ -47,13 +47,14 @@ class Site:
         (folder / "known_hosts").touch()
         (folder / "ssh_config").touch()
 
-    def admit(self, name, port, user="admin"):
+    def admit(self, name, port, user="admin", address="127.0.0.1"):
         """Makes `name` a host that SSH knows."""
         with (self.folder / "ssh_config").open("a") as config:
-            config.write(f"Host {name}\n HostName 127.0.0.1\n Port {port}\n User {user}\n")
+            config.write(f"Host {name}\n HostName {address}\n Port {port}\n User {user}\n")
             config.write(f" IdentityFile {self.folder}/key\n UserKnownHostsFile {self.folder}/known_hosts\n")
         with (self.folder / "known_hosts").open("a") as known:
-            known.write(f"[127.0.0.1]:{port} {(self.folder / 'host-key.pub').read_text()}")
+            place = address if port == 22 else f"[{address}]:{port}"
+            known.write(f"{place} {(self.folder / 'host-key.pub').read_text()}")
 
     def login_files(self, port):
         """What a host needs so that this site can log in."""
@@ -83,7 +84,7 @@ class Site:
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
-                preexec_fn=_allow_ctrl_c,
+                preexec_fn=allow_ctrl_c,
             ), log
 
     def outcomes(self, *arguments):

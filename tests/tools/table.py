@@ -134,7 +134,17 @@ HYPERQUEUE = Tool(
 )
 PROMTOOL = Tool("promtool", "tools/promtool.sh", inputs=("tools/debian.sh",), checks=(_debian_12,))
 RANKS = Tool("ranks", "tools/ranks.sh", inputs=("tools/ranks.lock",), checks=CONDA.checks)
+COREDNS, OLDER_KUBERNETES = (
+    Tool(name, "tools/conda-lock.sh", (f"tools/{name}.lock",), (f"tools/{name}.lock",), CONDA.checks)
+    for name in ("coredns", "older-kubernetes")
+)
+CLUSTER_HOST = Tool(
+    "cluster-host", "tools/cluster-host.sh", inputs=("tools/debian.sh",), checks=_BUILDS_A_ROOT
+)
 
 # The slowest come first.
-FOR_MAKE_TEST = (HOST_ROOT, CONDA, NOVA, CLIENTS, EARLIER_RELEASE, LAB, BASE_IMAGE, PROMTOOL, POSTGRESQL)
-TOOLS = {tool.name: tool for tool in (*FOR_MAKE_TEST, GUEST, PEER_ROOT, HYPERQUEUE, RANKS)}
+FOR_MAKE_TEST = (
+    *(HOST_ROOT, CLUSTER_HOST, CONDA, NOVA, CLIENTS, EARLIER_RELEASE, LAB),
+    *(BASE_IMAGE, PROMTOOL, POSTGRESQL, COREDNS),
+)
+TOOLS = {tool.name: tool for tool in (*FOR_MAKE_TEST, GUEST, PEER_ROOT, HYPERQUEUE, RANKS, OLDER_KUBERNETES)}
