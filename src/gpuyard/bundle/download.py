@@ -4,7 +4,7 @@ import hashlib
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import httpx2
@@ -34,11 +34,16 @@ class _BrokenTransferError(GpuyardError):
     pass
 
 
+@cache
+def _client() -> httpx2.Client:
+    return httpx2.Client(follow_redirects=True, timeout=_TIMEOUT_S)
+
+
 @contextmanager
 def _response(url: str, headers: Mapping[str, str] | None) -> Iterator[httpx2.Response]:
     try:
         # A redirect to another server does not get the Authorization header.
-        with httpx2.stream("GET", url, headers=headers, follow_redirects=True, timeout=_TIMEOUT_S) as answer:
+        with _client().stream("GET", url, headers=headers) as answer:
             if not answer.is_success:
                 raise StatusError(url, answer)
             yield answer
