@@ -11,7 +11,7 @@ from gpuyard.spec.schema import ClusterSpec
 
 
 def choose_bundle(spec: ClusterSpec, file: Path | None, kubernetes: str | None = None) -> Bundle:
-    """Return the verified bundle in `file`, or else upstream's parts, which are fetched at their first use."""
+    """Return the verified bundle in `file`, or else upstream's parts, fetched at their first use."""
     if file is None:
         return UpstreamBundle(spec.mirrors, kubernetes)
     bundle = open_bundle(file)

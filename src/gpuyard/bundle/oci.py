@@ -5,7 +5,7 @@ import hashlib
 import io
 import json
 import tarfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -43,7 +43,7 @@ class Layer:
 class Image:
     architecture: str
     layers: Sequence[Layer]
-    settings: Mapping[str, Json]
+    settings: Json
     """What the image's configuration has under `config`: its environment, entry point and so on."""
 
 

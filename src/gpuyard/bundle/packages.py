@@ -7,7 +7,7 @@ import tarfile
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 
 from gpuyard.bundle.cache import sha256_of
@@ -26,20 +26,24 @@ class PackageSet:
     installers: frozenset[str]
     """Their checksums."""
 
-    @property
+    @cached_property
     def name(self) -> str:
         return hashlib.sha256(" ".join([self.index, *sorted(self.installers)]).encode()).hexdigest()[:16]
 
     def offers(self, word: str) -> bool:
         """Say whether it has a package for one of apt's words, `NAME` or `NAME=VERSIONS`."""
-        name, _, versions = word.partition("=")
-        for stanza in self.index.split("\n\n"):
+        name, _, wanted = word.partition("=")
+        return any(fnmatchcase(version, wanted or "*") for version in self._versions.get(name.lower(), ()))
+
+    @cached_property
+    def _versions(self) -> dict[str, list[str]]:
+        found: dict[str, list[str]] = {}
+        for stanza in filter(None, self.index.split("\n\n")):
             fields = dict(re.findall(r"^(Package|Version|Provides): (.*)", stanza, re.MULTILINE))
             provided = [each.split()[0] for each in fields.get("Provides", "").split(",") if each]
-            if name.lower() in (fields.get("Package"), *provided):
-                if fnmatchcase(fields["Version"], versions or "*"):
-                    return True
-        return False
+            for name in (fields["Package"], *provided):
+                found.setdefault(name, []).append(fields["Version"])
+        return found
 
 
 @cache

@@ -109,7 +109,7 @@ class _Repository:
                 f"the manifest of {self._reference} does not have its digest, and is not used; "
                 "check the proxy or mirror that it came through"
             )
-        return json.loads(data)
+        return dict(json.loads(data))
 
     def blob(self, digest: str) -> Path:
         if not SHA256.fullmatch(checksum := digest.removeprefix("sha256:")):

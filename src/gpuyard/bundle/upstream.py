@@ -42,8 +42,8 @@ class UpstreamBundle(Bundle):
         minor = ".".join(version.split(".")[:2])
         if not (release := RELEASES["kubernetes"].get(minor)):
             raise RefusedError(
-                f"this gpuyard installs Kubernetes {listed(RELEASES['kubernetes'], 'or')}, and not {version}; "
-                "change kubernetes.version, or upgrade gpuyard"
+                f"this gpuyard installs Kubernetes {listed(RELEASES['kubernetes'], 'or')}, "
+                f"and not {version}; change kubernetes.version, or upgrade gpuyard"
             )
         self.contents = Contents(
             kubernetes=release["patch"] if version == minor else version,
