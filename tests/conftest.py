@@ -9,7 +9,7 @@ from tests.hosts.site import Site
 from tests.support.image import BuiltImage
 from tests.support.requirements import require, require_program, require_root, require_tool
 from tests.support.yard import Yard
-from tests.tools.table import EARLIER_RELEASE, HOST_ROOT, LAB, missing_history
+from tests.tools.table import BASE_IMAGE, EARLIER_RELEASE, HOST_ROOT, LAB, missing_history
 
 pytest_plugins = ["tests.support.stores"]
 
@@ -93,6 +93,7 @@ def release():
 
 @pytest.fixture(scope="session")
 def built_image(tmp_path_factory):
+    require_tool(BASE_IMAGE)
     return BuiltImage(tmp_path_factory.mktemp("image"))
 
 

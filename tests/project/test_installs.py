@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from gpuyard import __version__
+from tests.project.containerfile import ContainerfileImage
 from tests.support.checkout import ROOT, call, commit_working_tree, make
 from tests.support.machines import a100_box
 from tests.support.requirements import require_tool
@@ -95,9 +96,9 @@ def test_a_git_url(repository, tmp_path):
     assert_runs_the_main_job(venv)
 
 
-# With the chart's tests, so that the image is built once.
-@pytest.mark.xdist_group("one lab at a time")
-def test_make_dist_builds_the_wheel_and_an_image_that_runs_the_main_job(built_image):
+@pytest.mark.slow
+def test_make_dist_builds_the_wheel_and_an_image_that_runs_the_main_job(tmp_path):
+    built_image = ContainerfileImage(tmp_path)
     assert [path.name for path in built_image.source.glob("dist/*")] == [
         f"gpuyard-{__version__}-py3-none-any.whl"
     ]

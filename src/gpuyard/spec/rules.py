@@ -36,15 +36,15 @@ def installer_name(url: str) -> str:
 def broken_rules(spec: ClusterSpec) -> Iterator[Problem]:
     if not spec.pools:
         yield Problem(("pools",), "has no pool; add one, such as [pools.train]")
-    for key, url in spec.mirrors:
-        yield from url_rules(("mirrors", key), url)
+    for key, url in spec.mirrors.urls():
+        yield from url_rules(("mirrors", *key), url)
         if re.search(r"%([01][0-9a-f]|20)[^/]*@", url, re.IGNORECASE):
             yield Problem(
-                ("mirrors", key), "apt and dnf can't use a password with a space or a control character"
+                ("mirrors", *key), "apt and dnf can't use a password with a space or a control character"
             )
         if "?" in url:
             yield Problem(
-                ("mirrors", key), "can't have a query; put credentials before the host, as user:password@"
+                ("mirrors", *key), "can't have a query; put credentials before the host, as user:password@"
             )
     yield from _host_rules(spec)
     yield from kubernetes_rules(spec)

@@ -186,7 +186,7 @@ class Ssh(Table):
 
 
 class Mirrors(Table):
-    """Copies of the vendors' package repositories, with the same layout and signatures."""
+    """Copies of the vendors' repositories and downloads, with the same layout and signatures."""
 
     nvidia: Url = "https://developer.download.nvidia.com/compute/cuda/repos"
     """NVIDIA's drivers, CUDA and cuDNN."""
@@ -194,6 +194,21 @@ class Mirrors(Table):
     """NVIDIA's container toolkit."""
     amd: Url = "https://repo.radeon.com"
     """amdgpu and ROCm."""
+    kubernetes: Url = "https://dl.k8s.io"
+    """kubeadm, the kubelet and kubectl."""
+    github: Url = "https://github.com"
+    """The releases of containerd, runc and the CNI plugins."""
+    helm: Url = "https://get.helm.sh"
+    """Helm."""
+    registries: dict[str, Url] = {}
+    """By the name of a registry, such as "docker.io", where `up` and `bundle` pull its images from."""
+    distribution: Url | None = None
+    """The archive from which `bundle` takes Debian's or Ubuntu's own packages."""
+
+    def urls(self) -> list[tuple[tuple[str, ...], str]]:
+        """List each URL, after the keys that lead to it."""
+        plain = [((key,), url) for key, url in self if isinstance(url, str)]
+        return [*plain, *((("registries", name), url) for name, url in self.registries.items())]
 
 
 class ClusterSpec(Table):
