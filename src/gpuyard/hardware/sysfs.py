@@ -7,6 +7,7 @@ from gpuyard.hardware.inventory import GpuReading
 from gpuyard.hardware.numbers import decimal, hexadecimal, measure
 from gpuyard.hardware.pci import PciFunction, link_generation, parse_address
 from gpuyard.hardware.snapshot.collect import DRM_NODES, PCI_DEVICES, Snapshot
+from gpuyard.hardware.snapshot.tree import FileTree
 
 _DRM_NODE = re.compile(r"(card|renderD)[0-9]+")
 
@@ -68,16 +69,27 @@ def drm_nodes(snapshot: Snapshot) -> dict[str, list[str]]:
     return nodes
 
 
-def read_load(snapshot: Snapshot, address: str) -> GpuReading:
-    def first(pattern: str, per: int = 1) -> float | None:
+class Gauges:
+    """The numbers that a driver shows for one GPU. `hwmon/NAME` is a file in its hwmon folder."""
+
+    def __init__(self, tree: FileTree, address: str) -> None:
+        self._tree, self._folder = tree, tree.resolve(f"{PCI_DEVICES}/{address}")
+        self._hwmon = list(tree.glob("hwmon/*", self._folder))
+
+    def read(self, *files: str, per: int = 1) -> float | None:
+        """Return the first value that can be read, divided by `per`."""
         values = (
-            measure(snapshot.text(path), per) for path in snapshot.glob(f"{PCI_DEVICES}/{address}/{pattern}")
+            measure(self._tree.text(file.removeprefix("hwmon/"), folder), per)
+            for file in files
+            for folder in (self._hwmon if file.startswith("hwmon/") else [self._folder])
         )
         return next((value for value in values if value is not None), None)
 
+
+def read_load(gauges: Gauges) -> GpuReading:
     return GpuReading(
-        busy_percent=first("gpu_busy_percent"),
-        memory_used_mib=first("mem_info_vram_used", 1 << 20),
-        temperature_c=first("hwmon/*/temp*_input", 1000),
-        power_w=first("hwmon/*/power1_*", 1_000_000),
+        busy_percent=gauges.read("gpu_busy_percent"),
+        memory_used_mib=gauges.read("mem_info_vram_used", per=1 << 20),
+        temperature_c=gauges.read("hwmon/temp1_input", "hwmon/temp2_input", per=1000),
+        power_w=gauges.read("hwmon/power1_average", "hwmon/power1_input", per=1_000_000),
     )

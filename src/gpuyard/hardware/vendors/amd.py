@@ -1,16 +1,21 @@
 """Support for AMD's GPUs, read from amdgpu's PCI attributes and from its compute driver, KFD."""
 
 import re
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
+from gpuyard.common.units import MIB
 from gpuyard.hardware.inventory import DriverReport, DriverView, Fault, Gpu, Partition
 from gpuyard.hardware.numbers import decimal
 from gpuyard.hardware.pci import PciFunction, address_of
+from gpuyard.hardware.sampling.samples import ProcessUse
+from gpuyard.hardware.sampling.sysfs import SysfsSampler
 from gpuyard.hardware.snapshot.collect import KFD_NODES, PCI_DEVICES, Snapshot
 from gpuyard.hardware.snapshot.tree import FileTree, FolderTree
-from gpuyard.hardware.sysfs import drm_nodes, read_load
+from gpuyard.hardware.sysfs import Gauges, drm_nodes, read_load
 from gpuyard.hardware.vendors.support import Variables, VendorSupport
 
 _XGMI_LINK = 11
@@ -152,7 +157,7 @@ def _view(
         problem=None if indices else _UNLISTED,
         details={key: str(value) for key, value in details.items() if value},
         faults=tuple(_ras_faults(snapshot, address)),
-        load=read_load(snapshot, address),
+        load=read_load(Gauges(snapshot, address)),
     )
 
 
@@ -179,15 +184,25 @@ def _ras_faults(snapshot: Snapshot, address: str) -> Iterator[Fault]:
             yield Fault("RasErrors", text, is_fatal=True)
 
 
-def _processes(gpus: Sequence[Gpu], root: Path) -> dict[str, set[int]]:
+def _memory_by_process(tree: FileTree) -> dict[str, list[ProcessUse]]:
     """KFD lists each process's memory on each GPU, in a file named after the GPU's id."""
-    tree, users = FolderTree(root), set[tuple[str, int]]()
-    files = [file for file in tree.glob("sys/class/kfd/kfd/proc/[0-9]*/vram_*") if decimal(tree.text(file))]
-    for folder in tree.glob(f"{KFD_NODES}/*"):
+    sizes = {file: decimal(tree.text(file)) for file in tree.glob("sys/class/kfd/kfd/proc/[0-9]*/vram_*")}
+    by_gpu: defaultdict[str, Counter[int]] = defaultdict(Counter)
+    for folder in tree.glob(f"{KFD_NODES}/*") if sizes else ():
         facts, name = _properties(tree, folder), f"/vram_{tree.text(f'{folder}/gpu_id')}"
         address = address_of(facts.get("domain", 0), facts.get("location_id", 0) & ~_FUNCTION_BITS)
-        users |= {(address, int(file.split("/")[-2])) for file in files if file.endswith(name)}
-    return {gpu.id: {pid for address, pid in users if address == gpu.address} for gpu in gpus}
+        for file, size in sizes.items():
+            if size and file.endswith(name):
+                by_gpu[address][int(file.split("/")[-2])] += size
+    return {
+        address: [ProcessUse(pid, None, size / MIB) for pid, size in by_pid.items()]
+        for address, by_pid in by_gpu.items()
+    }
+
+
+def _processes(gpus: Sequence[Gpu], root: Path) -> dict[str, set[int]]:
+    processes = _memory_by_process(FolderTree(root))
+    return {gpu.id: {each.pid for each in processes.get(gpu.address or "", ())} for gpu in gpus}
 
 
 def _show(indices: list[str], _uuids: list[str] | None, environment: Mapping[str, str]) -> Variables:
@@ -201,6 +216,7 @@ def _show(indices: list[str], _uuids: list[str] | None, environment: Mapping[str
 AMD = VendorSupport(
     _read_driver,
     _processes,
+    partial(SysfsSampler, processes=_memory_by_process),
     _show,
     hide={"ROCR_VISIBLE_DEVICES": ""},
     also_obeyed=("HIP_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL"),

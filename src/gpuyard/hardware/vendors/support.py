@@ -6,7 +6,9 @@ from pathlib import Path
 
 from gpuyard.hardware.inventory import DriverReport, Gpu
 from gpuyard.hardware.pci import PciFunction
+from gpuyard.hardware.sampling.samples import VendorSampler
 from gpuyard.hardware.snapshot.collect import Snapshot
+from gpuyard.hardware.snapshot.tree import FileTree
 
 Variables = dict[str, str]
 
@@ -20,6 +22,8 @@ class VendorSupport:
 
     NVIDIA's and AMD's drivers may give the host's pids, even to a caller in a container.
     """
+    sampler: Callable[[FileTree, Path | None], VendorSampler]
+    """Makes a sampler from a machine's files and its root folder. A snapshot has no root folder."""
     show: Callable[[list[str], list[str] | None, Mapping[str, str]], Variables]
     """Gives the variables that show a job its GPUs, from their indices, UUIDs and the job's environment."""
     hide: Variables

@@ -4,22 +4,29 @@ It prints a report in nvidia-smi's form, or with the query `processes` only the 
 It is started for each reading, so it imports little.
 """
 
-import ctypes
 import json
 import os
 import sys
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import suppress
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 from xml.etree.ElementTree import Element, SubElement, tostring
 
 import pynvml
 
-from gpuyard.hardware.vendors.nvidia.nvml_calls import FAULTS, ask, note, optional, silent_for_s
-from gpuyard.hardware.vendors.nvidia.nvml_state import read_state
+from gpuyard.hardware.vendors.nvidia.nvml_calls import (
+    FAULTS,
+    ask,
+    begin_child,
+    compute_processes,
+    mig_handles,
+    note,
+    optional,
+    silent_for_s,
+)
+from gpuyard.hardware.vendors.nvidia.nvml_state import read_memory, read_state
 
 # Without persistence mode GPUs start one after another, so only a silence of the whole driver counts.
 _SILENCE_S = 15
@@ -37,12 +44,6 @@ _VIRTUALIZATION_MODES = {
     pynvml.NVML_GPU_VIRTUALIZATION_MODE_HOST_VGPU: "Host VGPU",
 }
 _SWITCH = "switch"
-# A driver that answers so will never list processes, and its GPUs must still be usable.
-_NEVER_TOLD = (
-    pynvml.NVML_ERROR_NOT_SUPPORTED,
-    pynvml.NVML_ERROR_FUNCTION_NOT_FOUND,
-    pynvml.NVML_ERROR_NO_PERMISSION,
-)
 _ENGINES = {
     "copy_engine_count": "sharedCopyEngineCount",
     "decoder_count": "sharedDecoderCount",
@@ -84,16 +85,12 @@ class _Device:
             note(self.element, "nvml_warning", f"NVIDIA's GPU {self.index} was read only in part: {error!r}")
 
     def _list_processes(self) -> None:
-        for handle in (self.handle, *self._mig_handles()):
-            uuid, pids = ask(pynvml.nvmlDeviceGetUUID, handle), _pids(handle)
+        for handle in (self.handle, *mig_handles(self.handle)):
+            uuid, pids = (
+                ask(pynvml.nvmlDeviceGetUUID, handle),
+                [each.pid for each in compute_processes(handle)],
+            )
             SubElement(self.element, "processes", uuid=uuid, pids=" ".join(map(str, pids)))
-
-    def _mig_handles(self) -> Iterator[Any]:
-        for index in range(optional(pynvml.nvmlDeviceGetMaxMigDeviceCount, self.handle) or 0):
-            if (
-                handle := optional(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, self.handle, index)
-            ) is not None:
-                yield handle
 
     def _read_identity(self) -> None:
         put = partial(note, self.element)
@@ -105,7 +102,7 @@ class _Device:
         put("uuid", ask(pynvml.nvmlDeviceGetUUID, self.handle))
         put("product_name", optional(pynvml.nvmlDeviceGetName, self.handle, unless=FAULTS))
         put("minor_number", optional(pynvml.nvmlDeviceGetMinorNumber, self.handle))
-        _read_memory(self.handle, self.element)
+        read_memory(self.handle, self.element)
 
     def _read_features(self) -> None:
         put, handle = partial(note, self.element), self.handle
@@ -124,13 +121,13 @@ class _Device:
         if not modes[0]:
             return
         devices = SubElement(self.element, "mig_devices")
-        for handle in self._mig_handles():
+        for handle in mig_handles(self.handle):
             put = partial(note, device := SubElement(devices, "mig_device"))
             put("gpu_instance_id", optional(pynvml.nvmlDeviceGetGpuInstanceId, handle))
             put("compute_instance_id", optional(pynvml.nvmlDeviceGetComputeInstanceId, handle))
             put("uuid", optional(pynvml.nvmlDeviceGetUUID, handle))
             put("profile", (optional(pynvml.nvmlDeviceGetName, handle) or "").partition(" MIG ")[2] or None)
-            _read_memory(handle, device)
+            read_memory(handle, device)
             if attributes := optional(pynvml.nvmlDeviceGetAttributes, handle):
                 put("device_attributes/shared/multiprocessor_count", attributes.multiprocessorCount)
                 for tag, field in _ENGINES.items():
@@ -158,30 +155,6 @@ class _Device:
         switched = min(self.nvlink_peers[_SWITCH], other.nvlink_peers[_SWITCH])
         nvlinks = switched + (self.nvlink_peers[other.bus_id] if other.bus_id else 0)
         return f"NV{nvlinks}" if nvlinks else self.pcie_links.get(other.index)
-
-
-def _pids(handle: Any) -> list[int]:
-    # Older drivers have only the second version of the call.
-    for call in (
-        pynvml.nvmlDeviceGetComputeRunningProcesses_v3,
-        pynvml.nvmlDeviceGetComputeRunningProcesses_v2,
-    ):
-        try:
-            return [process.pid for process in ask(call, handle)]
-        except pynvml.NVMLError as error:
-            if error.value not in _NEVER_TOLD:
-                raise
-    return []
-
-
-def _read_memory(handle: Any, element: Element) -> None:
-    # The second version's total includes what the driver reserves, as nvidia-smi's does.
-    memory = optional(pynvml.nvmlDeviceGetMemoryInfo, handle, pynvml.nvmlMemory_v2) or optional(
-        pynvml.nvmlDeviceGetMemoryInfo, handle, unless=FAULTS
-    )
-    if memory:
-        note(element, "fb_memory_usage/total", f"{memory.total >> 20} MiB")
-        note(element, "fb_memory_usage/used", f"{memory.used >> 20} MiB")
 
 
 def _each_in_a_thread(devices: list[_Device], work: Callable[[_Device], None]) -> list[_Device]:
@@ -219,22 +192,8 @@ def _read(only_processes: bool, skipped: set[int]) -> tuple[Element, list[list[s
     return root, links, [device.index for device in silent]
 
 
-def _enter(root: str) -> None:
-    """Change to the host's root folder, so that a pod uses the host's library and nvidia-modprobe."""
-    # The parts of the C library must all come from one release of it.
-    for name in ("libpthread.so.0", "libm.so.6", "libdl.so.2", "librt.so.1"):
-        with suppress(OSError):
-            ctypes.CDLL(name)
-    os.chroot(root)
-    os.chdir("/")
-
-
 if __name__ == "__main__":
-    # The library may print too.
-    answer = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)
-    if sys.argv[1] != "/":
-        _enter(sys.argv[1])
+    answer = begin_child(sys.argv[1])
     report, links, silent = _read(sys.argv[2] == "processes", set(map(int, sys.argv[3:])))
     print(json.dumps([tostring(report, encoding="unicode"), links, silent]), file=answer, flush=True)
     # A thread may still be inside the driver, where an orderly exit would wait for it.

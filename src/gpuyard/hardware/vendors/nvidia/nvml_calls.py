@@ -1,14 +1,23 @@
 """Calls NVML in the child process, and writes its answers into a report as nvidia-smi would."""
 
+import ctypes
+import os
 import time
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import Any, TextIO
 from xml.etree.ElementTree import Element, SubElement
 
 import pynvml
 
 # Errors that say something about the GPU, not merely that it lacks a feature.
 FAULTS = (pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_RESET_REQUIRED, pynvml.NVML_ERROR_UNKNOWN)
+# A driver that answers so will never list processes, and its GPUs must still be usable.
+_NEVER_TOLD = (
+    pynvml.NVML_ERROR_NOT_SUPPORTED,
+    pynvml.NVML_ERROR_FUNCTION_NOT_FOUND,
+    pynvml.NVML_ERROR_NO_PERMISSION,
+)
 
 _last_answer = time.monotonic()
 
@@ -42,3 +51,39 @@ def note(element: Element, path: str, value: object) -> None:
         child = element.find(tag)
         element = SubElement(element, tag) if child is None else child
     element.text = str(value)
+
+
+def begin_child(root: str) -> TextIO:
+    """Return the stream for answers. In a pod, go to the host's root, for its library and nvidia-modprobe."""
+    # The library may print too.
+    answers = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+    if root != "/":
+        # The parts of the C library must all come from one release of it.
+        for name in ("libpthread.so.0", "libm.so.6", "libdl.so.2", "librt.so.1"):
+            with suppress(OSError):
+                ctypes.CDLL(name)
+        os.chroot(root)
+        os.chdir("/")
+        os.environ.pop("GPUYARD_HOST_MOUNT", None)
+    return answers
+
+
+def mig_handles(handle: Any) -> Iterator[Any]:
+    for index in range(optional(pynvml.nvmlDeviceGetMaxMigDeviceCount, handle) or 0):
+        if (instance := optional(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, handle, index)) is not None:
+            yield instance
+
+
+def compute_processes(handle: Any) -> list[Any]:
+    # Older drivers have only the second version of the call.
+    for call in (
+        pynvml.nvmlDeviceGetComputeRunningProcesses_v3,
+        pynvml.nvmlDeviceGetComputeRunningProcesses_v2,
+    ):
+        try:
+            return list(ask(call, handle))
+        except pynvml.NVMLError as error:
+            if error.value not in _NEVER_TOLD:
+                raise
+    return []

@@ -9,7 +9,7 @@ from xml.etree.ElementTree import Element
 import pynvml
 
 from gpuyard.catalog.recovery import NO_RECOVERY, recovery_numbered
-from gpuyard.hardware.vendors.nvidia.nvml_calls import note, optional
+from gpuyard.hardware.vendors.nvidia.nvml_calls import FAULTS, note, optional
 
 _FABRIC_STATES = {
     pynvml.NVML_GPU_FABRIC_STATE_NOT_STARTED: "Not Started",
@@ -24,17 +24,28 @@ _FABRIC_SUMMARIES = {
 
 
 def read_state(handle: Any, element: Element) -> None:
-    for read in (_read_load, _read_memory_errors, _read_repairs, _read_fabric, _read_recovery_action):
+    for read in (read_load, _read_memory_errors, _read_repairs, _read_fabric, _read_recovery_action):
         read(handle, element)
 
 
-def _read_load(handle: Any, element: Element) -> None:
+def read_load(handle: Any, element: Element) -> None:
     if rates := optional(pynvml.nvmlDeviceGetUtilizationRates, handle):
         note(element, "utilization/gpu_util", f"{rates.gpu} %")
+        note(element, "utilization/memory_util", f"{rates.memory} %")
     if degrees := optional(pynvml.nvmlDeviceGetTemperature, handle, pynvml.NVML_TEMPERATURE_GPU):
         note(element, "temperature/gpu_temp", f"{degrees} C")
     if milliwatts := optional(pynvml.nvmlDeviceGetPowerUsage, handle):
         note(element, "power_readings/power_draw", f"{milliwatts / 1000:.2f} W")
+
+
+def read_memory(handle: Any, element: Element) -> None:
+    # The second version's total includes what the driver reserves, as nvidia-smi's does.
+    memory = optional(pynvml.nvmlDeviceGetMemoryInfo, handle, pynvml.nvmlMemory_v2) or optional(
+        pynvml.nvmlDeviceGetMemoryInfo, handle, unless=FAULTS
+    )
+    for name in ("total", "reserved", "used", "free") if memory else ():
+        if (size := getattr(memory, name, None)) is not None:
+            note(element, f"fb_memory_usage/{name}", f"{size >> 20} MiB")
 
 
 def _yes_no(flag: int | None) -> str | None:

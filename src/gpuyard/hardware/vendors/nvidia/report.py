@@ -24,6 +24,7 @@ _ENGINES = {"copy_engine": "copy", "decoder": "decoder", "encoder": "encoder", "
 _POWER = (
     "gpu_power_readings/instant_power_draw",
     "gpu_power_readings/power_draw",
+    "gpu_power_readings/average_power_draw",
     "power_readings/power_draw",
 )
 _STATES = {
@@ -67,7 +68,7 @@ def is_report(text: str) -> bool:
     return ROOT in text
 
 
-def _parse(text: str) -> Element:
+def parse_report(text: str) -> Element:
     # Starting at the root element leaves out prompts, and any entities that a DOCTYPE would declare.
     start, end = text.find(f"<{ROOT}>"), text.find(f"</{ROOT}>")
     if text.count(f"<{ROOT}>") > 1:
@@ -91,7 +92,7 @@ def essential_elements(text: str) -> str:
             kept.extend([copy(child, depth + 1) for child in element if child.tag in _READ_ELEMENTS])
         return kept
 
-    return serialize(copy(_parse(text), 0))
+    return serialize(copy(parse_report(text), 0))
 
 
 def serialize(root: Element) -> str:
@@ -100,19 +101,16 @@ def serialize(root: Element) -> str:
 
 
 def read_report(text: str) -> NvidiaReport:
-    root = _parse(text)
+    root = parse_report(text)
     return NvidiaReport(
-        gpus=[
-            (parse_address(_value(gpu, "pci/pci_bus_id") or gpu.get("id", "")), _read_gpu(root, gpu))
-            for gpu in root.findall("gpu")
-        ],
-        attached=decimal(_value(root, "attached_gpus")),
+        gpus=[(address_in(gpu), _read_gpu(root, gpu)) for gpu in root.findall("gpu")],
+        attached=decimal(value_at(root, "attached_gpus")),
         error=root.findtext("nvml_error"),
         warnings=[each.text or "" for each in root.findall("gpu/nvml_warning")],
     )
 
 
-def _value(element: Element, *paths: str) -> str | None:
+def value_at(element: Element, *paths: str) -> str | None:
     texts = (" ".join(element.findtext(path, "").split()) for path in paths)
     return next((text for text in texts if not _NO_VALUE.fullmatch(text) and not _FAULT.search(text)), None)
 
@@ -124,32 +122,32 @@ def _device_half(text: str | None) -> str | None:
 
 
 def _read_gpu(root: Element, gpu: Element) -> DriverView:
-    minor = decimal(_value(gpu, "minor_number"))
-    mig = _value(gpu, "mig_mode/current_mig")
-    virtualization = (_value(gpu, "gpu_virtualization_mode/virtualization_mode") or "").lower()
-    cluster, clique = _value(gpu, "fabric/clusterUuid"), _value(gpu, "fabric/cliqueId")
-    in_fabric = _value(gpu, "fabric/state") == "Completed" and cluster and cluster.strip("0-") and clique
+    minor = decimal(value_at(gpu, "minor_number"))
+    mig = value_at(gpu, "mig_mode/current_mig")
+    virtualization = (value_at(gpu, "gpu_virtualization_mode/virtualization_mode") or "").lower()
+    cluster, clique = value_at(gpu, "fabric/clusterUuid"), value_at(gpu, "fabric/cliqueId")
+    in_fabric = value_at(gpu, "fabric/state") == "Completed" and cluster and cluster.strip("0-") and clique
     details = {
-        "cuda_version": _value(root, "cuda_version", "cuda_umd_version"),
+        "cuda_version": value_at(root, "cuda_version", "cuda_umd_version"),
         "mig_capable": "true" if mig in ("Enabled", "Disabled") else None,
         "vgpu_guest": "true" if virtualization == "vgpu" else None,
         "clique": f"{cluster}.{clique}" if in_fabric else None,
-        **{key: _value(gpu, *paths) for key, paths in _STATES.items()},
+        **{key: value_at(gpu, *paths) for key, paths in _STATES.items()},
     }
     link, loss = "pci/pci_gpu_link_info", _loss(gpu)
     return DriverView(
-        version=_value(root, "driver_version", "kmd_version"),
-        device_id=_device_half(_value(gpu, "pci/pci_device_id")),
-        subsystem_id=_device_half(_value(gpu, "pci/pci_sub_system_id")),
-        name=_value(gpu, "product_name"),
-        architecture=_value(gpu, "product_architecture"),
-        compute_capability=_value(gpu, "compute_capability"),
-        memory_mib=decimal(_value(gpu, "fb_memory_usage/total")),
-        uuid=_value(gpu, "uuid"),
+        version=value_at(root, "driver_version", "kmd_version"),
+        device_id=_device_half(value_at(gpu, "pci/pci_device_id")),
+        subsystem_id=_device_half(value_at(gpu, "pci/pci_sub_system_id")),
+        name=value_at(gpu, "product_name"),
+        architecture=value_at(gpu, "product_architecture"),
+        compute_capability=value_at(gpu, "compute_capability"),
+        memory_mib=decimal(value_at(gpu, "fb_memory_usage/total")),
+        uuid=value_at(gpu, "uuid"),
         link_generation=decimal(
-            _value(gpu, f"{link}/pcie_gen/max_device_link_gen", f"{link}/pcie_gen/max_link_gen")
+            value_at(gpu, f"{link}/pcie_gen/max_device_link_gen", f"{link}/pcie_gen/max_link_gen")
         ),
-        link_width=decimal(_value(gpu, f"{link}/link_widths/current_link_width")) or None,
+        link_width=decimal(value_at(gpu, f"{link}/link_widths/current_link_width")) or None,
         partition_mode="MIG" if mig == "Enabled" else None,
         partitions=tuple(starmap(_read_mig_device, enumerate(gpu.findall("mig_devices/mig_device")))),
         device_nodes=() if minor is None else (f"nvidia{minor}",),
@@ -157,31 +155,39 @@ def _read_gpu(root: Element, gpu: Element) -> DriverView:
         details={key: value for key, value in details.items() if value},
         faults=(Fault(LOST, loss, bool(_FATAL.search(loss))),)
         if loss
-        else tuple(read_faults(partial(_value, gpu))),
-        load=GpuReading(
-            busy_percent=measure(_value(gpu, "utilization/gpu_util")),
-            memory_used_mib=measure(_value(gpu, "fb_memory_usage/used")),
-            temperature_c=measure(_value(gpu, "temperature/gpu_temp")),
-            power_w=measure(_value(gpu, *_POWER)),
-        ),
+        else tuple(read_faults(partial(value_at, gpu))),
+        load=read_load(gpu),
+    )
+
+
+def address_in(gpu: Element) -> str | None:
+    return parse_address(value_at(gpu, "pci/pci_bus_id") or gpu.get("id", ""))
+
+
+def read_load(gpu: Element) -> GpuReading:
+    return GpuReading(
+        busy_percent=measure(value_at(gpu, "utilization/gpu_util")),
+        memory_used_mib=measure(value_at(gpu, "fb_memory_usage/used")),
+        temperature_c=measure(value_at(gpu, "temperature/gpu_temp")),
+        power_w=measure(value_at(gpu, *_POWER)),
     )
 
 
 def _read_mig_device(index: int, device: Element) -> Partition:
     details = {
-        "gpu_instance": _value(device, "gpu_instance_id"),
-        "compute_instance": _value(device, "compute_instance_id"),
+        "gpu_instance": value_at(device, "gpu_instance_id"),
+        "compute_instance": value_at(device, "compute_instance_id"),
         **{
-            f"engines.{name}": _value(device, f"device_attributes/shared/{tag}_count")
+            f"engines.{name}": value_at(device, f"device_attributes/shared/{tag}_count")
             for tag, name in _ENGINES.items()
         },
     }
     return Partition(
         index=index,
-        profile=_value(device, "profile"),
-        memory_mib=decimal(_value(device, "fb_memory_usage/total")),
-        compute_units=decimal(_value(device, "device_attributes/shared/multiprocessor_count")),
-        uuid=_value(device, "uuid"),
+        profile=value_at(device, "profile"),
+        memory_mib=decimal(value_at(device, "fb_memory_usage/total")),
+        compute_units=decimal(value_at(device, "device_attributes/shared/multiprocessor_count")),
+        uuid=value_at(device, "uuid"),
         details={
             key: str(number) for key, value in details.items() if (number := decimal(value)) is not None
         },

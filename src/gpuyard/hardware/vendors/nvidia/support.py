@@ -6,6 +6,7 @@ from pathlib import Path
 from gpuyard.hardware.inventory import Gpu
 from gpuyard.hardware.vendors.nvidia.inventory import read_nvidia
 from gpuyard.hardware.vendors.nvidia.nvml_process import compute_processes
+from gpuyard.hardware.vendors.nvidia.samples import NvidiaSampler
 from gpuyard.hardware.vendors.support import Variables, VendorSupport
 
 
@@ -22,6 +23,7 @@ def _show(indices: list[str], uuids: list[str] | None, _: Mapping[str, str]) -> 
 NVIDIA = VendorSupport(
     read_nvidia,
     _processes,
+    NvidiaSampler,
     _show,
     hide={"CUDA_VISIBLE_DEVICES": ""},
     shared_nodes=("nvidiactl", "nvidia-uvm", "nvidia-uvm-tools", "nvidia-modeset"),
