@@ -17,8 +17,15 @@ from gpuyard.agent.pod_use import PodMeter
 from gpuyard.hardware.memory import memory_bytes
 from gpuyard.hardware.sampling.attribution import attribute
 from gpuyard.hardware.sampling.sampler import GpuSampler
-from gpuyard.hardware.sampling.samples import DEFAULT_SAMPLE_S, Extras, GpuSample, GpuUse, HolderSample
-from gpuyard.kube.load_report import QUIET_REPORT_S, SAMPLES_IN_A_REPORT, HostLoad, LoadReport, send_report
+from gpuyard.hardware.sampling.samples import (
+    DEFAULT_SAMPLE_S,
+    SAMPLES_IN_A_REPORT,
+    Extras,
+    GpuSample,
+    GpuUse,
+    HolderSample,
+)
+from gpuyard.kube.load_report import QUIET_REPORT_S, HostLoad, LoadReport, send_report
 from gpuyard.kube.node import OwnNode
 
 # How often it looks for the queue's new pods.

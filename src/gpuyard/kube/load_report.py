@@ -23,7 +23,6 @@ SAMPLE_ANNOTATION = "gpuyard.io/sample-s"
 """On a pod: how often it is to be sampled."""
 FRACTION_ANNOTATION = "gpuyard.io/gpu-fraction"
 """On a pod: how much of its GPU it has, where Kubernetes does not know."""
-SAMPLES_IN_A_REPORT = 3
 QUIET_REPORT_S = 60
 """How often a node reports while it has no pod to sample."""
 

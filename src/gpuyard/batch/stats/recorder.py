@@ -7,6 +7,7 @@ from copy import deepcopy
 from dataclasses import dataclass, field
 
 from gpuyard.batch.state.attempt import Attempt
+from gpuyard.batch.state.events import Effects
 from gpuyard.batch.stats.record import (
     AttemptRecord,
     GpuRecord,
@@ -17,12 +18,10 @@ from gpuyard.batch.stats.record import (
 )
 from gpuyard.batch.stats.totals import NAMESPACE_PREFIX, GpuTotals, HourlyTotals
 from gpuyard.batch.storage.jobs import Store
-from gpuyard.hardware.sampling.samples import GpuUse, HolderSample
+from gpuyard.hardware.sampling.samples import SAMPLES_IN_A_REPORT, GpuUse, HolderSample
 from gpuyard.jobs.types import WHOLE, AttemptId
 from gpuyard.scheduler.nodes import Card, Grant
 
-SAMPLES_IN_A_REPORT = 3
-"""A node's agent sends so many samples at once."""
 # A crash of the server loses at most this part of a record, and at most this time.
 _UNSAVED_PART, _MOST_UNSAVED_S = 0.05, 900
 _OUTSIDE_UNSAVED_S = 60
@@ -62,12 +61,22 @@ class Recorder:
         self.live: dict[AttemptId, LiveRecord] = {}
         self.late_s = 0.0
         """For how long after an attempt's end its last samples may arrive."""
+        self.held_outside: dict[str, float] = {}
+        """The GPUs that pods outside the queue hold now, by the name that stands for their user."""
         self._ended: deque[tuple[float, Attempt]] = deque()
         self._ended_on: dict[str, dict[Attempt, float]] = {}
         self._due: dict[AttemptId, LiveRecord] = {}
         self._outside, self._outside_saved_at = HourlyTotals(), time.time()
 
-    def attempt_ended(self, attempt: Attempt, ended_at: float) -> None:
+    def follow(self, effects: Iterable[Effects]) -> None:
+        for each in effects:
+            if each.ended:
+                self._attempt_ended(each.ended.attempt, each.ended.usage.time)
+            elif each.withdrawn:
+                self.live.pop(each.withdrawn.id, None)
+                self._due.pop(each.withdrawn.id, None)
+
+    def _attempt_ended(self, attempt: Attempt, ended_at: float) -> None:
         if live := self.live.get(attempt.id):
             live.ended_at = ended_at
         elif not self.late_s or ended_at < attempt.allocation.start + _SHORTEST_S:
@@ -91,8 +100,9 @@ class Recorder:
     ) -> LiveRecord:
         """`cards` are those of the grant's node, by id."""
         if not (live := self.live.get(attempt.id)):
-            record = self._store.stats.record(attempt.id) or AttemptRecord()
-            live = self.live[attempt.id] = LiveRecord(attempt, record)
+            live = self.live[attempt.id] = LiveRecord(
+                attempt, self.record(attempt.id, attempt.allocation.start)
+            )
             live.ended_at = self.ended_on(grant.node).get(attempt)
         live.attempt, start = attempt, attempt.allocation.start
         if not (host := live.record.hosts.get(grant.node)):
@@ -113,8 +123,13 @@ class Recorder:
     def save_soon(self, live: LiveRecord) -> None:
         self._due[live.attempt.id] = live
 
+    def hold_outside(self, gpus: Mapping[str, float], since: float, until: float) -> None:
+        """Count the GPUs that pods which are not the queue's have held, by namespace."""
+        self.held_outside = {NAMESPACE_PREFIX + namespace: count for namespace, count in gpus.items()}
+        for namespace, count in gpus.items():
+            self.count_outside(namespace, GpuTotals(since, until, count * (until - since)))
+
     def count_outside(self, namespace: str, totals: GpuTotals) -> None:
-        """Count what pods that are not the queue's have held or used."""
         self._outside.count(NAMESPACE_PREFIX + namespace, "", totals)
 
     def save(self, everything: bool = False) -> None:
@@ -163,9 +178,11 @@ class Recorder:
         for hourly in (self._outside, *(live.unsaved for live in records)):
             yield from ((key.user, key.project, totals) for key, totals in hourly.items())
 
-    def record(self, attempt: AttemptId) -> AttemptRecord | None:
+    def record(self, attempt: AttemptId, started_at: float) -> AttemptRecord:
+        """It is empty if the attempt has had no sample."""
         if not (live := self.live.get(attempt)):
-            return self._store.stats.record(attempt)
+            stored = self._store.stats.record(attempt)
+            return stored if stored and stored.started_at == started_at else AttemptRecord(started_at)
         if live.ended_at:
             # Its last samples may yet come, so the record itself stays open.
             self._extend(live := LiveRecord(live.attempt, deepcopy(live.record), ended_at=live.ended_at))
@@ -182,7 +199,7 @@ class Recorder:
 
     def idle_warning(self, attempt: Attempt) -> str | None:
         live = self.live.get(attempt.id) if self.live else None
-        return live.idle_warning if live else None
+        return live.idle_warning if live and live.idle_warning and live.idle_s(time.time()) else None
 
     def last_uses(self, attempt: Attempt, node: str) -> dict[str, GpuUse]:
         """What the attempt did with each of its cards at its last sample, if that is recent."""

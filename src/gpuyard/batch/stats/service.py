@@ -12,14 +12,12 @@ from gpuyard.batch.stats.idle import IdlePolicy
 from gpuyard.batch.stats.recorder import LiveRecord
 from gpuyard.common.background import start_background
 from gpuyard.common.errors import StorageError
-from gpuyard.hardware.sampling.samples import HolderSample
+from gpuyard.hardware.sampling.samples import QUICK_S, HolderSample
 from gpuyard.jobs.types import WHOLE
 from gpuyard.scheduler.nodes import Grant
 
 log = logging.getLogger(__name__)
 
-QUICK_S = 2.0
-"""The longest interval for a job with a fraction of a card, whose neighbours depend on its being checked."""
 _PLAIN_QUEUE = QueueConfig()
 
 

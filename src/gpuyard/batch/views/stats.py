@@ -28,14 +28,12 @@ class StatsQueries:
         job, recorder = self._dispatcher.job(job_id), self._dispatcher.stats
         task = min(job.running, default=job.spec.first_task) if task is None else task
         if task not in job.spec.tasks:
-            raise NotFoundError(f"job {job.id} has no task {task}; see `gpuyard jobs {job.id}`")
+            raise NotFoundError(f"job {job.id} has no task {task}; `qstat -t` lists them")
         runs = self._dispatcher.store.history.last_attempt(job.id, task)
         if number is not None and not 1 <= number <= runs:
             raise NotFoundError(f"job {job.id} has no run {number}; it has had {runs}")
         run = self._run(job, task, number or runs)
-        record = (
-            recorder.record(AttemptId(job.id, task, number or runs), run["started_at"]) or AttemptRecord()
-        )
+        record = recorder.record(AttemptId(job.id, task, number or runs), run["started_at"])
         is_owners, running = caller.may_manage(job.owner), job.running.get(task)
         grants = [grant for grant in run["grants"] if grant.node != GLOBAL]
         gpus = [(grant.node, gpu) for grant in grants for gpu in _gpus_of(grant, record, run["gpus"])]
@@ -101,7 +99,7 @@ class StatsQueries:
         for task, grant in state.cluster.grants_on(node).items():
             job = state.jobs[task.job]
             attempt = job.running[task.number]
-            record = self._dispatcher.stats.record(attempt.id, attempt.allocation.start) or AttemptRecord()
+            record = self._dispatcher.stats.record(attempt.id, attempt.allocation.start)
             holder = {"job": job.id, "task": task.number if job.spec.is_array else None}
             holder_name = {"name": job.name, "owner": job.owner, "share": grant.share / WHOLE}
             holders += [

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from gpuyard.batch.caller import Caller
 from gpuyard.batch.dispatcher import Dispatcher
+from gpuyard.batch.stats.totals import NAMESPACE_PREFIX, GpuTotals
 from gpuyard.batch.views.usage_rows import UsageRow
 from gpuyard.common.errors import RefusedError
 from gpuyard.common.json_types import Json
@@ -49,8 +50,9 @@ class UsageQueries:
     def rows(self, period: Period) -> list[UsageRow]:
         """Each attempt, running or ended, counts with its part inside the period."""
         state, policy, now = self._dispatcher.state, self._dispatcher.policy, time.time()
-        totals = self._totals(period.since, _NO_END if period.until is None else period.until, now)
-        gpus_now: defaultdict[tuple[str, str], float] = defaultdict(float)
+        until, recorder = _NO_END if period.until is None else period.until, self._dispatcher.stats
+        totals, readings = self._totals(period.since, until, now), recorder.totals(period.since, until)
+        gpus_now = defaultdict(float, {("", user): gpus for user, gpus in recorder.held_outside.items()})
         for account, load in state.cluster.loads.items():
             gpus_now[account.project, account.user] += load.gpu_shares / WHOLE
         fair_share = FairShare(state.cluster, policy, state.ledger, now, ahead_s=0)
@@ -58,20 +60,34 @@ class UsageQueries:
         user_shares: defaultdict[str, float] = defaultdict(float)
         for key in totals:
             user_shares[key[0]] += policy.user_shares.get(key, 1)
-        return [
-            {
-                "project": project or None,
-                "user": user,
-                "tasks": tasks,
-                "gpu_hours": max(0.0, gpu_s) / HOUR_S,
-                "slot_hours": max(0.0, slot_s) / HOUR_S,
-                "gpus_now": gpus_now[project, user],
-                "entitled": (project_shares[project] / sum(project_shares.values()))
-                * (policy.user_shares.get((project, user), 1) / user_shares[project]),
-                "used": fair_share.users[project, user] / (sum(fair_share.projects.values()) or 1),
-            }
-            for (project, user), (tasks, gpu_s, slot_s) in sorted(totals.items())
-        ]
+        rows: list[UsageRow] = []
+        for key in sorted({*totals, *(key for key in readings if key[1].startswith(NAMESPACE_PREFIX))}):
+            (project, user), read = key, readings.get(key, GpuTotals(now, now))
+            tasks, gpu_s, slot_s = totals.get(key, (0, read.held_s, 0))
+            # Samples reach a little beyond the ends of a period, or of what a pod was seen to hold.
+            scale = min(1, max(0.0, gpu_s) / read.measured_s) if read.measured_s else 0
+            # Pods outside the queue have no part in fair share.
+            entitled = used = 0.0
+            if key in totals:
+                entitled = project_shares[project] / sum(project_shares.values())
+                entitled *= policy.user_shares.get(key, 1) / user_shares[project]
+                used = fair_share.users[key] / (sum(fair_share.projects.values()) or 1)
+            rows.append(
+                {
+                    "project": project or None,
+                    "user": user,
+                    "tasks": tasks,
+                    "gpu_hours": max(0.0, gpu_s) / HOUR_S,
+                    "slot_hours": max(0.0, slot_s) / HOUR_S,
+                    "gpus_now": gpus_now[key],
+                    "entitled": entitled,
+                    "used": used,
+                    "used_gpu_hours": read.busy_s * scale / HOUR_S if scale else None,
+                    "measured_gpu_hours": read.measured_s * scale / HOUR_S,
+                    "energy_wh": None if read.energy_j is None else read.energy_j / HOUR_S,
+                }
+            )
+        return rows
 
     def _totals(self, since: float, until: float, now: float) -> dict[tuple[str, str], list[float]]:
         """The tasks, GPU-seconds and slot-seconds of each project and user."""

@@ -2,6 +2,7 @@
 
 import csv
 import io
+from collections.abc import Sequence
 from typing import TypedDict
 
 from gpuyard.common.text import printable
@@ -16,14 +17,21 @@ class UsageRow(TypedDict):
     gpus_now: float
     entitled: float
     used: float
+    used_gpu_hours: float | None
+    """The part of `gpu_hours` in which the GPUs computed, as far as they were read."""
+    measured_gpu_hours: float
+    """The part of `gpu_hours` for which there are readings."""
+    energy_wh: float | None
 
 
-def usage_csv(usage: list[UsageRow]) -> str:
+def usage_csv(usage: list[UsageRow], first_columns: Sequence[str] = ()) -> str:
     """The rows as CSV. Without the byte order mark, Excel would not take it for UTF-8."""
     text = io.StringIO()
     rows = (map(_cell, row.values()) for row in usage)
     # With every text quoted, a spreadsheet that splits at semicolons finds no cell within one.
-    csv.writer(text, quoting=csv.QUOTE_NONNUMERIC).writerows([UsageRow.__annotations__, *rows])
+    csv.writer(text, quoting=csv.QUOTE_NONNUMERIC).writerows(
+        [[*first_columns, *UsageRow.__annotations__], *rows]
+    )
     return f"\ufeff{text.getvalue()}"
 
 

@@ -7,7 +7,7 @@ from gpuyard.catalog.vendors import Vendor
 from gpuyard.common.errors import GpuyardError
 from gpuyard.common.paths import host_root
 from gpuyard.hardware.inventory import Gpu
-from gpuyard.hardware.sampling.pause import is_paused
+from gpuyard.hardware.sampling.pause import may_sample
 from gpuyard.hardware.sampling.samples import Extras, GpuSample, VendorSampler
 from gpuyard.hardware.snapshot.collect import locate
 from gpuyard.hardware.snapshot.tree import FolderTree, mounted
@@ -26,7 +26,7 @@ class GpuSampler:
     def read(self, gpus: Sequence[Gpu], extras: Extras) -> dict[str, GpuSample]:
         """It may block while a driver hangs. A GPU that gives no sample is left out."""
         samples: dict[str, GpuSample] = {}
-        if not self._snapshot and is_paused():
+        if not (self._snapshot or may_sample()):
             return samples
         for vendor in {gpu.vendor for gpu in gpus}:
             try:

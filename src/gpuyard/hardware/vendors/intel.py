@@ -7,8 +7,9 @@ from pathlib import Path
 
 from gpuyard.hardware.inventory import DriverReport, DriverView, Gpu
 from gpuyard.hardware.pci import PciFunction
+from gpuyard.hardware.sampling.sysfs import SysfsSampler
 from gpuyard.hardware.snapshot.collect import Snapshot
-from gpuyard.hardware.sysfs import drm_nodes, read_load
+from gpuyard.hardware.sysfs import Gauges, drm_nodes, read_load
 from gpuyard.hardware.vendors.support import Variables, VendorSupport
 
 _COMPUTE_COUNTERS = ("drm-engine-compute", "drm-cycles-ccs")
@@ -22,7 +23,7 @@ def _read_driver(snapshot: Snapshot, bound: list[PciFunction]) -> DriverReport:
             version=snapshot.text(f"sys/module/{function.driver}/version"),
             indices=(index,),
             device_nodes=tuple(drm.get(function.address, ())),
-            load=read_load(snapshot, function.address),
+            load=read_load(Gauges(snapshot, function.address)),
         )
     return report
 
@@ -52,4 +53,4 @@ def _show(indices: list[str], _uuids: list[str] | None, _: Mapping[str, str]) ->
 
 
 # Level Zero takes an empty mask for no mask, and skips an index that is out of range.
-INTEL = VendorSupport(_read_driver, _processes, _show, hide={"ZE_AFFINITY_MASK": "-1"})
+INTEL = VendorSupport(_read_driver, _processes, SysfsSampler, _show, hide={"ZE_AFFINITY_MASK": "-1"})

@@ -4,16 +4,17 @@ import asyncio
 import logging
 import math
 import time
+from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
 
 from pydantic import ValidationError
 
 from gpuyard.batch.state.attempt import Attempt
-from gpuyard.batch.stats.service import QUICK_S, StatsService
+from gpuyard.batch.stats.service import StatsService
 from gpuyard.batch.stats.totals import GpuTotals
 from gpuyard.common.json_types import Json
-from gpuyard.hardware.sampling.samples import SETTLING_S, HolderSample
+from gpuyard.hardware.sampling.samples import QUICK_S, SAMPLES_IN_A_REPORT, SETTLING_S, HolderSample
 from gpuyard.jobs.types import WHOLE
 from gpuyard.kube import load_report
 from gpuyard.kube.load_report import LoadReport
@@ -43,17 +44,18 @@ class ClusterSamples:
             group.create_task(watch.follow())
             while True:
                 sample_s, since = service.dispatcher.config.sample_s, time.time()
-                service.recorder.late_s = load_report.SAMPLES_IN_A_REPORT * sample_s + _REPORT_DELAY_S
+                service.recorder.late_s = SAMPLES_IN_A_REPORT * sample_s + _REPORT_DELAY_S
                 await asyncio.sleep(min(sample_s, load_report.QUIET_REPORT_S))
                 self.count_held_outside(service, since, time.time())
 
     def count_held_outside(self, service: StatsService, since: float, until: float) -> None:
         """This needs no agent, since the pods' requests and claims tell."""
+        held = defaultdict[str, float](float)
         for host in self._cache.in_use():
             for gpu in host.details()["gpus"] if host.node and host.node.withheld else ():
                 if holder := gpu.get("other_holder"):
-                    held_s = (until - since) * (host.offers[gpu["id"]].card.portion or WHOLE) / WHOLE
-                    service.recorder.count_outside(holder.partition("/")[0], GpuTotals(since, until, held_s))
+                    held[holder.partition("/")[0]] += (host.offers[gpu["id"]].card.portion or WHOLE) / WHOLE
+        service.recorder.hold_outside(held, since, until)
 
     def lease_changed(self, service: StatsService, key: Key, lease: Json | None) -> None:
         node = key[1].removeprefix(load_report.NAME_PREFIX)
@@ -70,8 +72,10 @@ class ClusterSamples:
             is_the_queues = pod.startswith(f"{self._cache.namespace}/gpuyard-")
             if not is_the_queues or (host and pod in host.tenants):
                 # A report comes again when the watch starts anew.
-                new = [each for each in samples if each.time > max(before.time if before else 0, self._began)]
-                _count_outside(service, pod, new, report.interval_s)
+                earlier = before.pods.get(pod) if before else None
+                _count_outside(
+                    service, pod, samples, earlier[-1].time if earlier else self._began, report.interval_s
+                )
 
     def _read(self, node: str, lease: Json) -> LoadReport | None:
         try:
@@ -106,16 +110,18 @@ class ClusterSamples:
 
 
 def _count_outside(
-    service: StatsService, pod: str, samples: Sequence[HolderSample], interval_s: float
+    service: StatsService, pod: str, samples: Sequence[HolderSample], counted_until: float, interval_s: float
 ) -> None:
     for sample in samples:
-        # An agent takes extra samples when pods come and go, so each says how long it stands for.
-        totals = GpuTotals(sample.time - interval_s, sample.time)
+        seconds = sample.time - counted_until
+        if seconds <= 0 or not sample.gpus:
+            continue
+        seconds = seconds if seconds <= 2 * interval_s else interval_s
+        totals, counted_until = GpuTotals(sample.time - seconds, sample.time), sample.time
         for use in sample.gpus:
             if use.busy_percent is not None:
-                totals.measured_s += interval_s * use.part
-                totals.busy_s += interval_s * min(use.busy_percent / 100, use.part)
+                totals.measured_s += seconds * use.part
+                totals.busy_s += seconds * min(use.busy_percent / 100, use.part)
             if use.power_w is not None:
-                totals.energy_j = (totals.energy_j or 0) + interval_s * use.power_w
-        if sample.gpus:
-            service.recorder.count_outside(pod.partition("/")[0], totals)
+                totals.energy_j = (totals.energy_j or 0) + seconds * use.power_w
+        service.recorder.count_outside(pod.partition("/")[0], totals)

@@ -94,6 +94,12 @@ class Cgroups:
                 _inherit(group(root), "cpuset.mems")
         return [str(each / "cgroup.procs") for each in folders]
 
+    def processes(self, nonce: str) -> list[int]:
+        try:
+            return list(map(int, (self._folder(nonce) / "cgroup.procs").read_text().split()))
+        except OSError:
+            return []
+
     def ran_out_of_memory(self, nonce: str) -> bool:
         try:
             events = dict(map(str.split, (self._folder(nonce) / "memory.events").read_text().splitlines()))

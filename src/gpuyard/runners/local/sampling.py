@@ -7,19 +7,16 @@ from contextlib import closing
 
 from gpuyard.batch.state.attempt import Attempt
 from gpuyard.batch.state.nodes import whole_gpu
-from gpuyard.batch.stats.service import QUICK_S, StatsService
+from gpuyard.batch.stats.service import StatsService
 from gpuyard.hardware.inventory import Gpu
 from gpuyard.hardware.sampling.attribution import attribute
 from gpuyard.hardware.sampling.sampler import GpuSampler
-from gpuyard.hardware.sampling.samples import Extras, GpuUse, HolderSample
+from gpuyard.hardware.sampling.samples import QUICK_S, SETTLING_S, Extras, GpuUse, HolderSample
 from gpuyard.jobs.types import WHOLE
 from gpuyard.runners.local.cgroups import Cgroups
 from gpuyard.runners.local.foreign_use import may_have_open
 from gpuyard.runners.local.node import LocalNode
 from gpuyard.runners.local.process_use import ProcessMeter
-
-# A driver's figure covers up to the last second, so an earlier one may show the card's previous job.
-_SETTLING_S = 1.0
 
 
 class LocalSamples:
@@ -74,5 +71,5 @@ class LocalSamples:
 
 
 def _is_old_enough(attempt: Attempt, interval_s: float) -> bool:
-    least_s = min(interval_s, _SETTLING_S) if attempt.gpus else interval_s
+    least_s = min(interval_s, SETTLING_S) if attempt.gpus else interval_s
     return time.time() >= attempt.allocation.start + least_s

@@ -16,7 +16,7 @@ _LOOPBACK = ("127.0.0.1", "localhost", "::1")
 _PAGES = re.compile(r"GET /dashboard/([a-z]+\.(css|js|svg))?")
 # Unlike a token, a login can't submit or alter a job, so it can't run a command.
 _WITH_A_LOGIN = re.compile(
-    r"GET /dashboard/data/[a-z0-9/]+|GET /v1/(server|usage(\.csv)?|jobs/[0-9]+/(output|files|tasks))"
+    r"GET /dashboard/data/[a-z0-9/]+|GET /v1/(server|usage(\.csv)?|jobs/[0-9]+/(output|files|tasks|stats))"
     r"|POST /v1/(jobs|nodes)/actions"
 )
 _HEADERS = {

@@ -5,12 +5,14 @@ import select
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from xml.etree.ElementTree import Element, SubElement, fromstring
 
+from gpuyard.hardware.sampling.pause import is_paused
 from gpuyard.hardware.vendors.nvidia.report import ROOT, serialize
 from gpuyard.hardware.vendors.nvidia.topology import write_matrix
 
@@ -19,6 +21,7 @@ _DEADLINE_S = 90
 _NO_ANSWER = "no answer"
 _CRASHED = "it crashed"
 _EXIT_WAIT_S = 2
+_PAUSE_POLL_S = 0.1
 
 # A process that is stuck inside the driver does not die. While it is there, what it was stuck on is not
 # asked again, or each reading would leave another. The key is a GPU's index, or None for NVML as a whole.
@@ -41,6 +44,8 @@ def compute_processes(root: Path) -> dict[str | None, set[int]]:
 
 
 def _query(arguments: list[str]) -> tuple[str, str]:
+    while is_paused():
+        time.sleep(_PAUSE_POLL_S)
     for key in [key for key, child in _stuck.items() if child.poll() is not None]:
         del _stuck[key]
     if None in _stuck:

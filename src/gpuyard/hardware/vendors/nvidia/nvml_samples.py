@@ -20,7 +20,7 @@ from xml.etree.ElementTree import Element, SubElement, tostring
 
 import pynvml
 
-from gpuyard.hardware.sampling.pause import CHECK_S, is_paused
+from gpuyard.hardware.sampling.pause import CHECK_S, may_sample
 from gpuyard.hardware.vendors.nvidia.nvml_calls import (
     begin_child,
     compute_processes,
@@ -137,7 +137,7 @@ def _report(devices: list[_Device], wanted: Collection[str]) -> Element:
 
 def _serve(answers: TextIO) -> None:
     devices: list[_Device] = []
-    while not is_paused():
+    while may_sample():
         if not select.select([0], [], [], CHECK_S)[0]:
             continue
         if not (request := os.read(0, 256)):
