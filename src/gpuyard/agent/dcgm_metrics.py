@@ -9,6 +9,7 @@ from prometheus_client.registry import Collector
 from gpuyard.agent.devices import GpuUnit, all_units, is_mig
 from gpuyard.agent.offer import Offer
 from gpuyard.hardware.sampling.samples import GpuSample, Sensor
+from gpuyard.health.monitor import HealthMonitor
 
 
 class _Field(NamedTuple):
@@ -62,13 +63,12 @@ class DcgmMetrics(Collector):
         node: str,
         offer: Callable[[], Offer],
         samples: Callable[[], Mapping[str, GpuSample]],
-        xids: Callable[[], Mapping[str, int]],
+        health: HealthMonitor,
     ) -> None:
-        """`xids` gives the Xid that each GPU is out of service for, by address."""
-        self._node, self._offer, self._samples, self._xids = node, offer, samples, xids
+        self._node, self._offer, self._samples, self._health = node, offer, samples, health
 
     def collect(self) -> Iterator[Metric]:
-        offer, samples, xids = self._offer(), self._samples(), self._xids()
+        offer, samples, xids = self._offer(), self._samples(), self._health.record.boot.xids
         if not offer.settings.dcgm_names:
             return
         families = {name: _family(name, field.meaning) for name, field in _FIELDS.items()}
@@ -84,7 +84,9 @@ class DcgmMetrics(Collector):
                         if sample and (value := field.read(sample)) is not None:
                             families[name].add_sample(families[name].name, labels, value)
                     if gpu.vendor == "nvidia":
-                        xid_family.add_sample(xid_family.name, labels, xids.get(gpu.id, 0))
+                        xid_family.add_sample(
+                            xid_family.name, labels, xids[gpu.id].xid if gpu.id in xids else 0
+                        )
         yield from (*families.values(), xid_family)
 
     def _labels(self, unit: GpuUnit, position: int, offer: Offer) -> Iterator[dict[str, str]]:

@@ -102,10 +102,12 @@ def serve(
     metrics: Collector,
     probes: Mapping[str, Callable[[], str | None]],
     token_file: str | None = None,
+    *more_metrics: Collector,
 ) -> Thread:
     """Serve /metrics and the probes' paths in a thread. A probe returns what is wrong, if anything."""
     registry = CollectorRegistry()
-    registry.register(metrics)
+    for collector in (metrics, *more_metrics):
+        registry.register(collector)
 
     def app(request: WSGIEnvironment, respond: StartResponse) -> Iterable[bytes]:
         path, headers = request["PATH_INFO"], [("Content-Type", "text/plain; charset=utf-8")]

@@ -54,12 +54,12 @@ class PodMeter:
         """Return the cores that the pod has used since its last reading, and its memory in MiB."""
         request = api.UsesRequest(filter=api.UsesFilter(pod_id=(pod := self.pods[name]).id))
         try:
-            used = rpc.call(
+            listed = rpc.call(
                 self._socket, f"{runtime.SERVICE}/ListContainerStats", request, api.Uses
             ).containers
         except rpc.RpcError:
             return None, None
-        if not (used := [each for each in used if each.cpu.HasField("amount")]):
+        if not (used := [each for each in listed if each.cpu.HasField("amount")]):
             return None, None
         now, cpu_s = time.monotonic(), sum(each.cpu.amount.value for each in used) / 1e9
         then, cpu_s_then = self._last.get(pod.id, (math.inf, 0))

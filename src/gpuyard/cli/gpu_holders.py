@@ -10,20 +10,21 @@ from gpuyard.client.http import query
 from gpuyard.common.errors import GpuyardError
 from gpuyard.common.json_types import Json
 from gpuyard.hardware.inventory import Gpu
+from gpuyard.health.commands import GpuHealth
 
 _PATIENCE_S = 3
 _KUBELET = Path("/var/lib/kubelet")
 
 
-def find_holders(gpus: Sequence[Gpu]) -> dict[str, Json]:
+def find_holders(report: Sequence[GpuHealth]) -> dict[str, Json]:
     """Return `jobs` and `pods` by address. It starts no server, and `jobs` is null if none answers."""
-    jobs, pods = _jobs(), _pods(gpus)
+    jobs, pods = _jobs(), _pods([each.gpu for each in report if each.gpu])
     return {
-        gpu.id: {
-            "jobs": None if jobs is None else [each for each in jobs if each["address"] == gpu.id],
-            "pods": pods.get(gpu.id, []),
+        gpu.address: {
+            "jobs": None if jobs is None else [each for each in jobs if each["address"] == gpu.address],
+            "pods": pods.get(gpu.address, []),
         }
-        for gpu in gpus
+        for gpu in report
     }
 
 

@@ -12,7 +12,8 @@ from lightkube.models.meta_v1 import ObjectMeta, OwnerReference
 from lightkube.resources.coordination_v1 import Lease
 from pydantic import BaseModel, ConfigDict, Field
 
-from gpuyard.hardware.sampling.samples import HolderSample
+from gpuyard.hardware.sampling.samples import QUICK_S, HolderSample
+from gpuyard.jobs.types import WHOLE
 from gpuyard.kube.client import explained
 
 NAMESPACE = "kube-node-lease"
@@ -45,6 +46,13 @@ class LoadReport(BaseModel):
     """How busy each GPU is, and its used MiB, by address."""
     pods: dict[str, list[HolderSample]]
     """The samples since the last report, by `NAMESPACE/NAME`."""
+
+
+def sampling_annotations(sample_s: float, share: int) -> dict[str, str]:
+    """What one of the queue's pods tells its node's agent."""
+    if share == WHOLE:
+        return {SAMPLE_ANNOTATION: f"{sample_s:g}"}
+    return {SAMPLE_ANNOTATION: f"{min(sample_s, QUICK_S):g}", FRACTION_ANNOTATION: f"{share / WHOLE:g}"}
 
 
 def lease_of(node: str, node_uid: str, report: LoadReport) -> Lease:

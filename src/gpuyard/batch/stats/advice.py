@@ -59,7 +59,8 @@ def host_advice(
 def _unused(unused: int, count: int) -> str:
     if unused < count:
         verb = "was" if unused == 1 else "were"
-        return f"{unused} of {count} GPUs {verb} never used; ask for {count - unused}, or make the program use all."
+        remedy = f"ask for {count - unused}, or make the program use all"
+        return f"{unused} of {count} GPUs {verb} never used; {remedy}."
     subject = "Its GPU was" if count == 1 else f"{count} of {counted(count, 'GPU')} were"
     return f"{subject} never used; check that the program finds a GPU, or ask for none."
 
@@ -70,8 +71,8 @@ def _smaller(gpu: GpuRecord, has_fractions: bool) -> str | None:
     needed = gpu.peak_memory_mib / _HEADROOM / gpu.memory_mib
     subject = f"Its peak of {_size(gpu.peak_memory_mib)} of GPU memory"
     if (card := _mig_card(gpu)) and (profile := _smallest_profile(card, needed)):
-        compute = f"{profile.compute}/{card.whole.compute}"
-        return f"{subject} fits a {profile.name} slice (`--mig {profile.name}`), which has {compute} of the compute."
+        name, compute = profile.name, f"{profile.compute}/{card.whole.compute}"
+        return f"{subject} fits a {name} slice (`--mig {name}`), which has {compute} of the compute."
     if has_fractions and (fraction := next((each for each in _FRACTIONS if needed <= each), None)):
         return f"{subject} fits {fraction} of this card (`--gpus {fraction}`)."
     return None

@@ -212,6 +212,9 @@ def _new_gpu(use: GpuUse, host: HostRecord, grant: Grant, cards: Mapping[str, Ca
     # A device plugin's cards are alike, so any of the grant's describes the GPU that the kubelet has picked.
     taken = {gpu.card for gpu in host.gpus.values()}
     name = use.id if use.id in grant.cards else next((each for each in grant.cards if each not in taken), "")
-    card = cards.get(name)
-    facts = (card.model, card.pci_ids, card.mig, card.memory_mib) if card else (None, None, None, None)
-    return GpuRecord(use.id, name, grant.share / WHOLE, *facts, curves=gpu_curves(host.interval_s))
+    card = cards.get(name) or Card(name, "", "")
+    gpu = GpuRecord(
+        use.id, name, grant.share / WHOLE, card.model or None, card.pci_ids, card.mig, card.memory_mib
+    )
+    gpu.curves = gpu_curves(host.interval_s)
+    return gpu

@@ -45,12 +45,13 @@ class Stats:
         )
 
     def totals_near(self, since: float, until: float) -> Iterator[tuple[str, str, GpuTotals]]:
-        """Each user, project and sums. The hours at the period's edges come singly, and may lie outside it."""
+        """Users, projects and sums. The hours at the period's edges come singly, and may lie outside."""
         first, last = int(since // HOUR_S), int(until // HOUR_S)
         for rows in (
             self._execute(
-                "SELECT owner, project, min(first_at), max(last_at), sum(held_s), sum(measured_s), sum(busy_s),"
-                " sum(energy_j) FROM gpu_use WHERE hour > ? AND hour < ? GROUP BY owner, project",
+                "SELECT owner, project, min(first_at), max(last_at), sum(held_s), sum(measured_s),"
+                " sum(busy_s), sum(energy_j) FROM gpu_use WHERE hour > ? AND hour < ?"
+                " GROUP BY owner, project",
                 *(first + 1, last),
             ),
             self._execute(

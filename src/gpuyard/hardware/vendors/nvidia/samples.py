@@ -64,7 +64,8 @@ class NvidiaSampler:
             child = self._child = subprocess.Popen(
                 command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
             )
-        assert child.stdin and child.stdout
+        assert child.stdin
+        assert child.stdout
         with suppress(BrokenPipeError):
             wanted = " ".join(name for name, is_wanted in extras._asdict().items() if is_wanted)
             child.stdin.write(f"{wanted}\n".encode())
