@@ -11,6 +11,7 @@ export const number = (value) => numbers[value < 100 ? 1 : 0].format(value);
 export const percent = (part) => `${Math.round(part * 100)}%`;
 export const counted = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
 export const gib = (mib) => `${number(mib / 1024)} GiB`;
+export const energy = (wh) => (wh === null ? "–" : wh < 1000 ? `${number(wh)} Wh` : `${number(wh / 1000)} kWh`);
 export const sum = (items, amount) => items.reduce((total, item) => total + amount(item), 0);
 export const capitalized = (text) => `${text[0].toUpperCase()}${text.slice(1)}`;
 export const sentence = (text) => `${capitalized(text)}.`;

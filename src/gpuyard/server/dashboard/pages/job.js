@@ -7,6 +7,7 @@ import { counted, duration, gib, gpusAsked, moment, sentence, visible } from "./
 import { followOutput } from "./output.js";
 import { empty, expectedStart, facts, jobAddress, jobState, jobTime, nodeLinks } from "./parts.js";
 import { panel, prose, taskTally, text } from "./parts.js";
+import { followStats } from "./stats.js";
 import { runs, taskGrid, TASKS_ON_A_PAGE } from "./tasks.js";
 
 const MOST_NODES = 16;
@@ -80,7 +81,7 @@ export function showJob(main, choices, signal) {
   const id = choices.id?.match(/^\d+$/) ?? 0;
   const [path, view] = [`data/jobs/${id}`, { status: choices.status, after: choices.after }];
   const [title, actions] = [h("div.title"), h("div.actions")];
-  const [about, grid, output, history] = [h("div.stack"), h("div"), h("div"), h("div")];
+  const [about, grid, use, output, history] = [h("div.stack"), h("div"), h("div"), h("div"), h("div"), h("div")];
   let [job, launch, task] = [null, null, /^\d+$/.test(choices.task) ? Number(choices.task) : null];
   const tasks = (query) => json(`../v1/jobs/${id}/tasks`, { query, signal });
 
@@ -95,7 +96,7 @@ export function showJob(main, choices, signal) {
     refresh();
     return results[0].error;
   });
-  main.append(h("div.heading", title, actions), said, about, grid, output, history);
+  main.append(h("div.heading", title, actions), said, about, grid, use, output, history);
   const refresh = poll(signal, 2, async () => {
     let page;
     [job, page] = await Promise.all([json(path, { signal }), tasks({ ...view, limit: TASKS_ON_A_PAGE })]);
@@ -113,6 +114,7 @@ export function showJob(main, choices, signal) {
     patchList(grid, job.array && taskGrid(job, page, task, view));
     patchList(history, runs(job, listed.tasks, view));
     if (output.firstChild) return;
+    use.append(followStats(job.id, task, choices.attempt, signal));
     startOutput();
     if (choices.task) output.scrollIntoView({ block: "nearest" });
   });

@@ -1,12 +1,13 @@
-// GPU-hours against share, by project and by user.
+// GPU-hours against share and against use, by project, user and month.
 
 import { json, poll, report, request } from "./api.js";
 import { h, patch } from "./dom.js";
-import { number, percent, sentence, sum, visible } from "./format.js";
+import { energy, now, number, percent, sentence, sum, visible } from "./format.js";
 import { choice, empty, meter, panel, remember, table } from "./parts.js";
 
 const PERIODS = [["1", "Day"], ["7", "Week"], ["30", "30 days"], ["90", "90 days"], ["365", "Year"]];
-const MOST_BARS = 25;
+const [MOST_BARS, MOST_MONTHS] = [25, 13];
+const monthName = (date) => date.toLocaleDateString("en", { month: "long", year: "numeric" });
 const projectOf = (row) => row.project ?? "(no project)";
 
 function chart(rows, nameOf) {
@@ -45,11 +46,32 @@ function chart(rows, nameOf) {
   ];
 }
 
+/** The sum of a figure that a row may lack, or null if all do. */
+const known = (rows, key) => (rows.some((row) => row[key] !== null) ? sum(rows, (row) => row[key]) : null);
+
+const together = (rows) =>
+  Object.fromEntries(["gpu_hours", "used_gpu_hours", "measured_gpu_hours", "energy_wh"].map((key) => [key, known(rows, key)]));
+
+const USE_COLUMNS = {
+  "#GPU-hours": (row) => number(row.gpu_hours),
+  "Of those, busy": ({ used_gpu_hours: used, measured_gpu_hours: measured, gpu_hours: held }) =>
+    used === null
+      ? h("span.dim", "no readings")
+      : [
+          h("span.gauge", meter(used / measured), `${number(used)} h, ${percent(used / measured)}`),
+          measured < 0.9 * held && h("small", `of the ${number(measured)} h with readings`),
+        ],
+  "#Energy": (row) => energy(row.energy_wh),
+};
+
+const summed = (title, groups) =>
+  table({ [title]: (row) => visible(row.name), ...USE_COLUMNS }, groups.map(([name, rows]) => ({ name, ...together(rows) })));
+
 const COLUMNS = {
   Project: (row) => visible(projectOf(row)),
   User: (row) => visible(row.user),
   "#Tasks": (row) => number(row.tasks),
-  "#GPU-hours": (row) => number(row.gpu_hours),
+  ...USE_COLUMNS,
   "#Slot-hours": (row) => number(row.slot_hours),
   "#GPUs now": (row) => number(row.gpus_now),
   "#Share": (row) => percent(row.entitled),
@@ -63,10 +85,16 @@ const QUOTA_COLUMNS = {
   "#Left": (quota) => number(quota.left),
 };
 
-const page = ({ usage: rows, quotas }) => [
+const page = ({ usage: rows, quotas }, months) => [
   sum(rows, (row) => row.gpu_hours) > 0
     ? h("div.halves", panel("By project", chart(rows, projectOf)), panel("By user", chart(rows, (row) => row.user)))
     : h("section.panel", empty("No GPU has been used in this time.")),
+  known(rows, "used_gpu_hours") !== null &&
+    h(
+      "div.halves",
+      panel("Allocated and used, by project", summed("Project", [...Map.groupBy(rows, projectOf)])),
+      months.length > 0 && panel("By month", summed("Month", months)),
+    ),
   rows.length > 0 && h("section.panel", table(COLUMNS, rows)),
   quotas.length > 0 && panel("Quotas now", table(QUOTA_COLUMNS, quotas)),
 ];
@@ -88,8 +116,22 @@ function recentMonths() {
   return Array.from({ length: 24 }, (_, back) => {
     const date = new Date(today.getFullYear(), today.getMonth() - back);
     const value = `${date.getFullYear()}-${String(date.getMonth() + 1).padStart(2, "0")}`;
-    return h("option", { value }, date.toLocaleDateString("en", { month: "long", year: "numeric" }));
+    return h("option", { value }, monthName(date));
   });
+}
+
+/** The name and the rows of each of a period's last months that has any. */
+async function byMonth(answer, signal) {
+  const months = [];
+  for (let until = answer.until ?? now(), count = 0; until > answer.since && count < MOST_MONTHS; count++) {
+    const last = new Date(until * 1000 - 1);
+    const since = Math.max(answer.since, new Date(last.getFullYear(), last.getMonth()) / 1000);
+    const isWhole = since === answer.since && count === 0;
+    const { usage } = isWhole ? answer : await json("../v1/usage", { query: { since, until }, signal });
+    if (usage.length > 0) months.push([monthName(last), usage]);
+    until = since;
+  }
+  return months;
 }
 
 const queryOf = ({ days, from, to }) =>
@@ -128,8 +170,9 @@ export function showUsage(main, choices, signal) {
       if (![409, 422].includes(error.status)) throw error;
       return { error };
     });
+    const months = answer.usage && known(answer.usage, "used_gpu_hours") !== null ? await byMonth(answer, signal) : [];
     patch(size, answer.usage && `${number(sum(answer.usage, (row) => row.gpu_hours))} GPU-hours`);
-    patch(body, answer.usage ? page(answer) : h("p.callout", sentence(answer.error.message)));
+    patch(body, answer.usage ? page(answer, months) : h("p.callout", sentence(answer.error.message)));
   });
   filters.onchange = ({ target }) => {
     if (target === month) choose(month.value ? daysOf(month.value) : {});
