@@ -127,8 +127,6 @@ def host_curves(step_s: float) -> dict[str, Curve]:
 
 @dataclass(slots=True)
 class AttemptRecord:
-    started_at: float = 0
-    """An attempt that is withdrawn leaves its number to the next, and this tells their records apart."""
     hosts: dict[str, HostRecord] = field(default_factory=dict)
     warned_at_idle_s: float | None = None
     """How long its GPUs had been idle when its owner was warned."""
@@ -138,7 +136,7 @@ class AttemptRecord:
             name: _encoded(host) | {"gpus": [*map(_encoded, host.gpus.values())]}
             for name, host in self.hosts.items()
         }
-        stored = {"started_at": self.started_at, "warned_at_idle_s": self.warned_at_idle_s, "hosts": hosts}
+        stored = {"warned_at_idle_s": self.warned_at_idle_s, "hosts": hosts}
         return json.dumps({"version": FORMAT_VERSION, **stored}, separators=(",", ":"))
 
     @classmethod
@@ -146,7 +144,7 @@ class AttemptRecord:
         stored = json.loads(text)
         if stored["version"] > FORMAT_VERSION:
             raise StorageError("a newer gpuyard has stored this job's figures; upgrade gpuyard")
-        record = cls(stored["started_at"], warned_at_idle_s=stored["warned_at_idle_s"])
+        record = cls(warned_at_idle_s=stored["warned_at_idle_s"])
         for name, host in stored["hosts"].items():
             gpus = {}
             for gpu in host["gpus"]:

@@ -100,9 +100,7 @@ class Recorder:
     ) -> LiveRecord:
         """`cards` are those of the grant's node, by id."""
         if not (live := self.live.get(attempt.id)):
-            live = self.live[attempt.id] = LiveRecord(
-                attempt, self.record(attempt.id, attempt.allocation.start)
-            )
+            live = self.live[attempt.id] = LiveRecord(attempt, self.record(attempt.id))
             live.ended_at = self.ended_on(grant.node).get(attempt)
         live.attempt, start = attempt, attempt.allocation.start
         if not (host := live.record.hosts.get(grant.node)):
@@ -178,11 +176,10 @@ class Recorder:
         for hourly in (self._outside, *(live.unsaved for live in records)):
             yield from ((key.user, key.project, totals) for key, totals in hourly.items())
 
-    def record(self, attempt: AttemptId, started_at: float) -> AttemptRecord:
+    def record(self, attempt: AttemptId) -> AttemptRecord:
         """It is empty if the attempt has had no sample."""
         if not (live := self.live.get(attempt)):
-            stored = self._store.stats.record(attempt)
-            return stored if stored and stored.started_at == started_at else AttemptRecord(started_at)
+            return self._store.stats.record(attempt) or AttemptRecord()
         if live.ended_at:
             # Its last samples may yet come, so the record itself stays open.
             self._extend(live := LiveRecord(live.attempt, deepcopy(live.record), ended_at=live.ended_at))

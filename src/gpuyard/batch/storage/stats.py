@@ -26,9 +26,10 @@ class Stats:
         """For use inside a transaction."""
         # An ended job may have been deleted meanwhile.
         self._execute_many(
-            "INSERT INTO attempt_stats (job, task, number, record) SELECT id, ?, ?, ? FROM job WHERE id = ?"
+            "INSERT INTO attempt_stats (job, task, number, record) SELECT job, task, number, ? FROM attempt"
+            " WHERE job = ? AND task = ? AND number = ?"
             " ON CONFLICT (job, task, number) DO UPDATE SET record = excluded.record",
-            [(each.task, each.number, record.encode(), each.job) for each, record in records.items()],
+            [(record.encode(), *each) for each, record in records.items()],
         )
         self._execute_many(
             f"INSERT INTO gpu_use (hour, owner, project, {_COLUMNS}) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)"

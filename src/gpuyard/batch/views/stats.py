@@ -33,7 +33,7 @@ class StatsQueries:
         if number is not None and not 1 <= number <= runs:
             raise NotFoundError(f"job {job.id} has no run {number}; it has had {runs}")
         run = self._run(job, task, number or runs)
-        record = recorder.record(AttemptId(job.id, task, number or runs), run["started_at"])
+        record = recorder.record(AttemptId(job.id, task, number or runs))
         is_owners, running = caller.may_manage(job.owner), job.running.get(task)
         grants = [grant for grant in run["grants"] if grant.node != GLOBAL]
         gpus = [(grant.node, gpu) for grant in grants for gpu in _gpus_of(grant, record, run["gpus"])]
@@ -99,7 +99,7 @@ class StatsQueries:
         for task, grant in state.cluster.grants_on(node).items():
             job = state.jobs[task.job]
             attempt = job.running[task.number]
-            record = self._dispatcher.stats.record(attempt.id, attempt.allocation.start)
+            record = self._dispatcher.stats.record(attempt.id)
             holder = {"job": job.id, "task": task.number if job.spec.is_array else None}
             holder_name = {"name": job.name, "owner": job.owner, "share": grant.share / WHOLE}
             holders += [

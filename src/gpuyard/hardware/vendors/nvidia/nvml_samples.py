@@ -14,7 +14,6 @@ from collections import defaultdict
 from collections.abc import Collection
 from contextlib import suppress
 from functools import partial
-from statistics import fmean
 from typing import Any, TextIO
 from xml.etree.ElementTree import Element, SubElement, tostring
 
@@ -73,7 +72,7 @@ class _Device:
         for each in samples:
             self._seen_until_us = max(self._seen_until_us, each.timeStamp)
             percents[each.pid].append(each.smUtil)
-        return {pid: fmean(values) for pid, values in percents.items()}
+        return {pid: sum(values) / len(values) for pid, values in percents.items()}
 
 
 def _read_instances(handle: Any, element: Element, with_processes: bool) -> None:
@@ -91,7 +90,7 @@ def _read_instances(handle: Any, element: Element, with_processes: bool) -> None
 
 
 def _list_processes(handle: Any, gpu: Element, ids: dict[str, Any], busy: dict[int, float] | None) -> None:
-    drawing = optional(pynvml.nvmlDeviceGetGraphicsRunningProcesses, handle) or []
+    drawing = optional(pynvml.nvmlDeviceGetGraphicsRunningProcesses_v3, handle) or []
     listing = SubElement(gpu, "processes")
     for process in (*(optional(compute_processes, handle) or []), *drawing):
         put = partial(note, SubElement(listing, "process_info"))
