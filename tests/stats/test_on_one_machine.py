@@ -87,7 +87,10 @@ def test_a_job_is_shown_live_and_afterwards_and_through_a_crash(yard):
 
 
 def test_a_fraction_over_its_memory_is_ended_and_its_neighbour_is_not(yard):
-    jobs = {name: yard.submit(name, f"echo $$ > $0.pid; {HOLD}", gpus=0.25) for name in ("greedy", "modest")}
+    jobs = {
+        name: yard.submit(name, f"echo $$ > $0.pid; {HOLD}", resources={"gpu": "0.25"})
+        for name in ("greedy", "modest")
+    }
     for name in jobs:
         until(lambda name=name: yard.runs(name))
     greedy, modest = (int((yard.folder / f"{name}.pid").read_text()) for name in jobs)

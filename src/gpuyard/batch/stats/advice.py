@@ -74,7 +74,7 @@ def _smaller(gpu: GpuRecord, has_fractions: bool) -> str | None:
         name, compute = profile.name, f"{profile.compute}/{card.whole.compute}"
         return f"{subject} fits a {name} slice (`--mig {name}`), which has {compute} of the compute."
     if has_fractions and (fraction := next((each for each in _FRACTIONS if needed <= each), None)):
-        return f"{subject} fits {fraction} of this card (`--gpus {fraction}`)."
+        return f"{subject} fits {fraction} of this card (`-l gpu={fraction}`)."
     return None
 
 
