@@ -11,7 +11,7 @@ from tests.stats.readings import reading
 from tests.support.machines import FakeMachine
 from tests.support.waiting import until
 
-pytestmark = pytest.mark.xdist_group("lab")
+pytestmark = pytest.mark.xdist_group("one lab at a time")
 
 T4, AMD = ["0000:04:00.0", "0000:05:00.0"], "0000:06:00.0"
 
