@@ -7,8 +7,11 @@ def reading(busy=None, watts=None, processes=None):
         f"<process_info><pid>{pid}</pid><type>C</type><used_memory>{mib} MiB</used_memory></process_info>"
         for pid, mib in (processes or {}).items()
     )
+    use, power = (
+        "N/A" if value is None else f"{value} {unit}" for value, unit in ((busy, "%"), (watts, "W"))
+    )
     return (
-        f"<utilization><gpu_util>{'N/A' if busy is None else f'{busy} %'}</gpu_util></utilization>"
-        f"<power_readings><power_draw>{'N/A' if watts is None else f'{watts} W'}</power_draw></power_readings>"
+        f"<utilization><gpu_util>{use}</gpu_util></utilization>"
+        f"<power_readings><power_draw>{power}</power_draw></power_readings>"
         f"<processes>{listed}</processes>"
     )
