@@ -107,9 +107,9 @@ def test_nothing_is_written_while_nothing_changes(cluster, box):
         return cluster.agent_requests()[start:]
 
     rounds_from_now(1)
-    # Load is not news.
+    # Load goes only into the node's Lease.
     box.nvidia_state("0000:04:00.0", "<utilization><gpu_util>97 %</gpu_util></utilization>")
-    assert {verb for verb, _ in rounds_from_now(3)} <= {"get", "list", "watch"}
+    assert {verb for verb, kind in rounds_from_now(3) if kind != "leases"} <= {"get", "list", "watch"}
 
 
 def test_a_failed_gpu_leaves_its_slice_and_comes_back(cluster, box):

@@ -13,8 +13,10 @@ from pathlib import Path
 from gpuyard.agent import metrics, rpc, runtime
 from gpuyard.agent.claims import ClaimStore
 from gpuyard.agent.conditions import conditions
+from gpuyard.agent.dcgm_metrics import DcgmMetrics
 from gpuyard.agent.dra import DraPlugin
 from gpuyard.agent.kubelet import Holding, Kubelet
+from gpuyard.agent.load import LoadReporter
 from gpuyard.agent.notices import Notices
 from gpuyard.agent.offer import Offer, decide, poll_health
 from gpuyard.agent.plugins import DevicePlugins
@@ -55,9 +57,8 @@ class _Agent:
         self._config_identity = self._last_step_identity = rpc.identity(self._config_file)
         self._settings = settings = self._read_settings()
         self._notices = notices = Notices(lambda: self._publisher.wake.set())
-        self._publisher = Publisher(
-            open_client(options.kubeconfig), options.node, bool(options.snapshot), notices
-        )
+        client = open_client(options.kubeconfig)
+        self._publisher = Publisher(client, options.node, bool(options.snapshot), notices)
         self._scanner = Scanner(options.snapshot, settings, notices)
         state = state_folder(options.snapshot)
         # One lock serves snapshots too, since they would share the node's kubelet.
@@ -70,6 +71,9 @@ class _Agent:
             options.snapshot, self._scanner.latest.scan, self._scanner.wake.set, xid_rules
         )
         self._kubelet = Kubelet(Path(settings.kubelet_dir))
+        self._load = LoadReporter(
+            client, self._publisher.node, Kubelet(self._kubelet.folder), options.snapshot, notices
+        )
         self._plugins = DevicePlugins(self._kubelet, notices)
         store = ClaimStore(state / "claims.json")
         self._dra = DraPlugin(
@@ -204,16 +208,20 @@ class _Agent:
             signal.signal(number, lambda *_: setattr(self, "_is_stopping", True))
         signal.signal(signal.SIGHUP, lambda *_: setattr(self, "_config_identity", (-1, -1)))
         publish = partial(self._publisher.run, lambda: self._offer, self._is_registered)
+        report_load = partial(self._load.run, lambda: self._offer)
         threads = [
             threading.Thread(target=work, daemon=True)
-            for work in (self._scanner.run, publish, self._publisher.watch_slices)
+            for work in (self._scanner.run, publish, self._publisher.watch_slices, report_load)
         ]
         for thread in threads:
             thread.start()
         if self._settings.listen:
             probes = {"/healthz": self._liveness, "/readyz": self._readiness}
             collector, token_file = metrics.GpuMetrics(lambda: self._offer), self._settings.metrics_token_file
-            threads.append(metrics.serve(self._settings.listen, collector, probes, token_file))
+            dcgm = DcgmMetrics(
+                self._options.node, lambda: self._offer, lambda: self._load.samples, self._health
+            )
+            threads.append(metrics.serve(self._settings.listen, collector, probes, token_file, dcgm))
         try:
             while not self._is_stopping:
                 if not all(thread.is_alive() for thread in threads):

@@ -17,6 +17,7 @@ from gpuyard.common.retry import pauses
 from gpuyard.common.text import listed
 from gpuyard.kube.client import KubeError
 from gpuyard.kube.dra import DraApi
+from gpuyard.kube.load_report import withdraw_report
 from gpuyard.kube.names import HEALTHY, LINKED, OFFERED, WORKING
 from gpuyard.kube.node import Condition, OwnNode
 
@@ -146,3 +147,4 @@ def withdraw(client: Client, name: str) -> None:
     for kind in (HEALTHY, WORKING, LINKED, OFFERED):
         node.set_condition(kind, None)
     DraApi(client, name).withdraw()
+    withdraw_report(client, name)

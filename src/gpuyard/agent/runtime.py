@@ -3,6 +3,7 @@
 import json
 import posixpath
 from dataclasses import dataclass
+from pathlib import Path
 
 from gpuyard.agent import rpc
 from gpuyard.agent.protocols import cri_pb2 as api
@@ -19,7 +20,7 @@ _SOCKETS = (
     "/run/cri-dockerd.sock",
     "/run/containerd/containerd.sock",
 )
-_SERVICE = "/runtime.v1.RuntimeService"
+SERVICE = "/runtime.v1.RuntimeService"
 # The first to take CDI devices from the kubelet.
 _FIRST_RELEASES = {"containerd": "1.7.2", "cri-o": "1.28"}
 _USUAL_FOLDERS = ["/etc/cdi", "/var/run/cdi"]
@@ -35,16 +36,18 @@ class Runtime:
 UNKNOWN = Runtime("no container runtime answers; set runtime_socket")
 
 
+def sockets(named: str | None) -> list[Path]:
+    return [path for path in map(paths.on_host, [named] if named else _SOCKETS) if path.is_socket()]
+
+
 def ask_runtime(named: str | None, cdi_dir: str) -> Runtime | None:
-    for name in [named] if named else _SOCKETS:
-        socket = paths.on_host(name)
-        if socket.is_socket():
-            try:
-                version = rpc.call(socket, f"{_SERVICE}/Version", api.Empty(), api.Version)
-                status = rpc.call(socket, f"{_SERVICE}/Status", api.StatusRequest(verbose=True), api.Status)
-            except rpc.RpcError:
-                continue
-            return _describe(version, status, cdi_dir)
+    for socket in sockets(named):
+        try:
+            version = rpc.call(socket, f"{SERVICE}/Version", api.Empty(), api.Version)
+            status = rpc.call(socket, f"{SERVICE}/Status", api.StatusRequest(verbose=True), api.Status)
+        except rpc.RpcError:
+            continue
+        return _describe(version, status, cdi_dir)
     return None
 
 

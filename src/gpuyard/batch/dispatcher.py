@@ -39,6 +39,7 @@ from gpuyard.batch.state.events import (
 from gpuyard.batch.state.hardware import FaultRules
 from gpuyard.batch.state.job import Job
 from gpuyard.batch.state.transitions import JobState
+from gpuyard.batch.stats.recorder import Recorder
 from gpuyard.batch.storage.jobs import Store
 from gpuyard.common.errors import ForbiddenError, GpuyardError, NotFoundError, RefusedError, StorageError
 from gpuyard.common.json_types import Json
@@ -71,7 +72,7 @@ class Dispatcher:
     def __init__(self, store: Store, config: Config, runner: Runner) -> None:
         self.store, self.config, self.runner = store, config, runner
         self.policy, self.feed, self.decision = config.policy(), EventFeed(), Decision()
-        self.notifier = Notifier()
+        self.notifier, self.stats = Notifier(), Recorder(store)
         self.trouble: str | None = None
         """Why the last step failed."""
         self._loop = asyncio.get_running_loop()
@@ -287,6 +288,7 @@ class Dispatcher:
                 log.exception("the runner failed")
         jobs = {job.id: job for each in effects for job in each.changed_jobs.values()}
         self.feed.publish(events := [notice for each in effects for notice in each.notices], jobs)
+        self.stats.follow(effects)
         self.notifier.tell(events, jobs, self.config)
         for job in jobs.values():
             if job.ended_at and (job.result.attempt or job.result.reason):

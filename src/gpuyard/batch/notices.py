@@ -2,7 +2,7 @@
 
 import json
 import time
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from gpuyard.batch.admission.request import is_address
 from gpuyard.batch.state.job import Job
@@ -37,7 +37,7 @@ class Notices:
             if kinds[0] in (given := self._given.setdefault(job.id, set())):
                 return None
             given.add(kinds[0])
-        return _message(job, kinds[0], what)
+        return message_about(job, kinds[0], what)
 
 
 def _describe(job: Job, event: Json) -> tuple[tuple[Notice, ...], str]:
@@ -62,7 +62,7 @@ def _describe(job: Job, event: Json) -> tuple[tuple[Notice, ...], str]:
     return (), ""
 
 
-def _message(job: Job, kind: Notice, what: str) -> Message:
+def message_about(job: Job, kind: Notice | Literal["idle"], what: str) -> Message:
     seconds, tasks = ran_s(job), ", ".join(f"{count} {state}" for state, count in job.outcomes.items())
     facts = {
         "Owner": job.owner,

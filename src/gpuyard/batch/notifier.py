@@ -7,7 +7,7 @@ import tempfile
 from collections.abc import Iterable, Mapping
 
 from gpuyard.batch.config.server import Config
-from gpuyard.batch.notices import Message, Notices
+from gpuyard.batch.notices import Message, Notices, message_about
 from gpuyard.batch.state.job import Job
 from gpuyard.common.background import start_background
 from gpuyard.common.json_types import Json
@@ -33,6 +33,11 @@ class Notifier:
             job = jobs.get(event["job"])
             if job and job.spec.options.notices and (message := self._notices.message_for(job, event)):
                 self._queue(message, config)
+
+    def warn_of_idle_gpus(self, job: Job, warning: str, config: Config) -> None:
+        """The owner need not have asked for this notice."""
+        if config.notify_command:
+            self._queue(message_about(job, "idle", warning), config)
 
     async def close(self, patience_s: float) -> None:
         """Give the unsent notices some time, and then drop them."""

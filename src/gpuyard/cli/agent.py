@@ -44,6 +44,9 @@ def agent(
             metavar="F", help="The bearer token for /metrics.", show_default="only loopback may ask"
         ),
     ] = None,
+    dcgm_names: Annotated[
+        bool, typer.Option("--dcgm-names", help="Also serve the metrics under DCGM exporter's names.")
+    ] = False,
     withdraw: Annotated[
         bool,
         typer.Option("--withdraw", help="Remove a stopped agent's labels, conditions and slices, and exit."),
@@ -69,6 +72,7 @@ def agent(
         "integrated": integrated,
         "interval": interval,
         "listen": listen,
+        "dcgm_names": dcgm_names,
         "metrics_token_file": metrics_token_file and str(metrics_token_file.absolute()),
     }
     settings = {key: value for key, value in given.items() if value}

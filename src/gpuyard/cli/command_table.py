@@ -19,6 +19,7 @@ _COMMANDS = {
     "slurm-commands": "slurm_commands.slurm_commands",
     "jobs": "jobs.jobs",
     "logs": "logs.logs",
+    "stats": "stats.stats",
     "clean": "clean.clean",
     "why": "jobs.why",
     "cancel": "jobs.cancel",

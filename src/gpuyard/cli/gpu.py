@@ -18,25 +18,28 @@ GpuName = Annotated[
 
 @app.command()
 def status(as_json: AsJson = False) -> None:
-    """Show each GPU's load and faults. The exit status is 1 if any has a fault or is disabled.
+    """Show each GPU's load, job and faults. The exit status is 1 if any has a fault or is disabled.
 
     Example: gpuyard gpu status
     """
+    from gpuyard.cli.gpu_holders import describe_holders, find_holders
     from gpuyard.health.commands import health_report
 
     report = health_report(pretend_source())
+    holders = find_holders(report)
     if as_json:
-        print_json({"version": 1, "gpus": [each.to_json() for each in report]})
+        print_json({"version": 1, "gpus": [each.to_json() | holders[each.address] for each in report]})
     else:
         rows = (
             (
                 *(each.address, each.model, _figure(each.load.busy_percent, "%")),
                 *(_figure(each.load.memory_used_mib, " MiB"), _figure(each.load.temperature_c, " C")),
+                describe_holders(holders[each.address]),
                 "; also, ".join(fault.text for fault in each.faults) or "no fault",
             )
             for each in report
         )
-        print_table(("ADDRESS", "MODEL", "BUSY", "MEMORY USED", "TEMPERATURE", "HEALTH"), rows)
+        print_table(("ADDRESS", "MODEL", "BUSY", "MEMORY USED", "TEMPERATURE", "JOB", "HEALTH"), rows)
     if any(each.faults for each in report):
         raise typer.Exit(1)
 

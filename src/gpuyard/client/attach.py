@@ -15,7 +15,7 @@ from gpuyard.common.errors import GpuyardError
 from gpuyard.common.json_types import Json
 from gpuyard.jobs.folders import FETCH_NOTICE
 from gpuyard.jobs.spool import Stream
-from gpuyard.jobs.types import BEING_STARTED
+from gpuyard.jobs.types import BEING_STARTED, IDLE_WARNING
 
 _SILENT_S = 2
 
@@ -25,7 +25,7 @@ class Attachment:
 
     def __init__(self, client: Connection, say: Callable[[str], None]) -> None:
         self.received: int | None = None
-        self._client, self._say = client, say
+        self._client, self._say, self._is_idle = client, say, False
         self._asked_at: float | None = None
         """When the request was sent that the server has yet to answer."""
         self._requests: SimpleQueue[str] = SimpleQueue()
@@ -53,7 +53,14 @@ class Attachment:
         return job
 
     def follow(self, job: Json) -> Json:
-        return Follower(self._client, job, self._write, is_attached=True).follow()
+        return Follower(
+            self._client, job, self._write, is_attached=True, on_reason=self._warn_if_idle
+        ).follow()
+
+    def _warn_if_idle(self, reason: str) -> None:
+        was_idle, self._is_idle = self._is_idle, reason.startswith(IDLE_WARNING)
+        if self._is_idle and not was_idle:
+            self._say(f"warning: {reason}")
 
     def status(self, job: Json) -> int:
         """Return the status that this process should exit with, now that the job has ended."""

@@ -36,6 +36,7 @@ class Follower:
         *,
         is_attached: bool = False,
         on_attempt: Callable[[int], None] | None = None,
+        on_reason: Callable[[str], None] = lambda _: None,
         start: tuple[int, dict[Stream, int]] | None = None,
     ) -> None:
         """With `on_attempt` it reads every run of the task, and if there are several, announces each."""
@@ -46,7 +47,7 @@ class Follower:
         self._task = task
         self._attempt = 1 if on_attempt or is_attached else None
         self._is_attached, self._on_attempt, self._announced = is_attached, on_attempt, 0
-        self._has_ended = False
+        self._has_ended, self._on_reason = False, on_reason
         if start:
             self._attempt, self._offsets = start
 
@@ -85,6 +86,7 @@ class Follower:
             # The task is being run again.
             self._offsets = dict.fromkeys(STREAMS, 0)
         self.job, self._attempt, self._has_ended = answer["job"], answer["attempt"], answer["ended"]
+        self._on_reason(self.job["reason"] or "")
         if self._on_attempt and answer.get("attempts", 1) > 1 and answer["attempt"] > self._announced:
             self._announced = answer["attempt"]
             self._on_attempt(self._announced)

@@ -76,3 +76,9 @@ def format_duration(seconds: float) -> str:
     """Write a duration as h:mm:ss."""
     whole = max(0, int(seconds))
     return f"{whole // 3600}:{whole // 60 % 60:02}:{whole % 60:02}"
+
+
+def format_energy(wh: float | None) -> str | None:
+    if wh is None:
+        return None
+    return f"{wh / 1000:,.1f} kWh" if wh >= 1000 else f"{wh:.{0 if wh >= 10 else 2}f} Wh"

@@ -23,6 +23,8 @@ class GpuHealth:
     model: str
     faults: tuple[Fault, ...]
     load: GpuReading
+    gpu: Gpu | None = None
+    """None if it was lost before anything else was known of it."""
 
     def to_json(self) -> dict[str, object]:
         faults = [asdict(fault) for fault in self.faults]
@@ -37,9 +39,16 @@ class GpuHealth:
 
 def health_report(snapshot: str | None) -> list[GpuHealth]:
     with closing(HealthMonitor(snapshot, scan(snapshot))) as monitor:
+        gpus = {gpu.id: gpu for gpu in monitor.gpus}
         loads = {gpu.id: gpu.view.load for gpu in monitor.gpus}
         return [
-            GpuHealth(address, monitor.record.boot.seen[address], faults, loads.get(address, GpuReading()))
+            GpuHealth(
+                address,
+                monitor.record.boot.seen[address],
+                faults,
+                loads.get(address, GpuReading()),
+                gpus.get(address),
+            )
             for address, faults in monitor.faults.items()
         ]
 

@@ -37,6 +37,8 @@ Cause = Literal[
 
 BEING_STARTED = "it is being started"
 """The reason of a pending job that has its resources, and waits for nothing else."""
+IDLE_WARNING = "its GPUs have been idle for"
+"""How the reason of a running job begins once the idle policy has warned its owner."""
 WHOLE = 1000
 """A card is counted in thousandths."""
 _PER_SLOT_LIMITS = ("AS", "DATA", "CPU")

@@ -17,8 +17,11 @@ _TOO_NEW = 504
 
 
 class Watch:
-    def __init__(self, api: Api, path: str, on_change: Callable[[Key, Json | None], None]) -> None:
-        """`on_change` gets None for an object that has gone."""
+    def __init__(
+        self, api: Api, path: str, on_change: Callable[[Key, Json | None], None], labels: str = ""
+    ) -> None:
+        """`on_change` gets None for an object that has gone. `labels` is a selector."""
+        self._selector = {"labelSelector": labels} if labels else {}
         self._api, self._path, self._on_change = api, path, on_change
         self._known: set[Key] = set()
         self._version = ""
@@ -31,7 +34,7 @@ class Watch:
 
     async def load(self) -> None:
         missing = set(self._known)
-        async for page in self._api.pages(self._path):
+        async for page in self._api.pages(self._path, **self._selector):
             missing -= {self._take(item, exists=True) for item in page["items"]}
             version = page["metadata"]["resourceVersion"]
         for key in missing:
@@ -46,7 +49,7 @@ class Watch:
                 if not self._version:
                     await self.load()
                 async for event in self._api.events(
-                    self._path, {"resourceVersion": self._version}, self._opened
+                    self._path, {"resourceVersion": self._version, **self._selector}, self._opened
                 ):
                     if event["type"] != "BOOKMARK":
                         self._take(event["object"], exists=event["type"] != "DELETED")

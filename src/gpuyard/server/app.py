@@ -22,6 +22,7 @@ from gpuyard.server.routes import (
     nodes,
     reservations,
     slurm,
+    stats,
     steps,
     streams,
     users,
@@ -63,7 +64,19 @@ def create_app(state: AppState) -> FastAPI:
         title="gpuyard", version=__version__, openapi_url="/v1/openapi.json", docs_url=None, redoc_url=None
     )
     app.state.shared = state
-    for module in (jobs, streams, commands, steps, folders, nodes, reservations, slurm, users, cluster):
+    for module in (
+        jobs,
+        streams,
+        commands,
+        steps,
+        folders,
+        nodes,
+        reservations,
+        slurm,
+        stats,
+        users,
+        cluster,
+    ):
         app.include_router(module.routes)
     app.add_api_route("/metrics", cluster.show_metrics, include_in_schema=False)
     dashboard.install(app)

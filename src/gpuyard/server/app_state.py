@@ -28,6 +28,7 @@ from gpuyard.batch.views.output import OutputQueries
 from gpuyard.batch.views.screens import ScreenQueries
 from gpuyard.batch.views.slurm_jobs import SlurmQueries
 from gpuyard.batch.views.slurm_site import site
+from gpuyard.batch.views.stats import StatsQueries
 from gpuyard.batch.views.tasks import TaskQueries
 from gpuyard.batch.views.usage import Period, UsageQueries
 from gpuyard.batch.window_service import WindowService
@@ -59,6 +60,7 @@ class AppState:
         self.commands = CommandService(dispatcher)
         self.steps = StepService(dispatcher, home.path / "steps")
         self.usage, self.tasks = UsageQueries(dispatcher), TaskQueries(dispatcher)
+        self.stats = StatsQueries(dispatcher)
         self.screens = ScreenQueries(dispatcher, self.output, home)
         self._logged_reads = LoggedReads()
         self.metrics = QueueMetrics(dispatcher)

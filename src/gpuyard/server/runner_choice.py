@@ -3,6 +3,7 @@
 from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,11 +11,14 @@ from gpuyard.batch.config.server import Config
 from gpuyard.batch.config.users import with_accounts
 from gpuyard.batch.dispatcher import Dispatcher
 from gpuyard.batch.folders import JobFolders
+from gpuyard.batch.stats.service import StatsService
 from gpuyard.batch.storage.jobs import Store
 from gpuyard.common.errors import GpuyardError
 from gpuyard.common.json_types import Json
 from gpuyard.jobs.home import Home
 from gpuyard.server.user_resolver import Reviewer
+
+Watcher = Callable[[], Coroutine[Any, Any, None]]
 
 
 @dataclass(frozen=True)
@@ -28,8 +32,8 @@ class RunnerOptions:
 
 class OpenQueue(NamedTuple):
     dispatcher: Dispatcher
-    watchers: Sequence[Callable[[], Coroutine[Any, Any, None]]] = ()
-    """Loops that keep the picture of the cluster current. The server stops if one of them fails."""
+    watchers: Sequence[Watcher] = ()
+    """Loops that follow the cluster and the jobs' load. The server stops if one of them fails."""
     reviewer: Reviewer | None = None
 
 
@@ -49,6 +53,7 @@ async def open_queue(
         from gpuyard.runners.kubernetes.nodes.source import ClusterNodes
         from gpuyard.runners.kubernetes.pods.placeholders import AutoscalerPlaceholders
         from gpuyard.runners.kubernetes.runner import PodRunner
+        from gpuyard.runners.kubernetes.sampling import ClusterSamples
 
         api = Api(Path(cluster["kubeconfig"]) if cluster["kubeconfig"] else None)
         cluster = {**cluster, "namespace": cluster["namespace"] or api.namespace}
@@ -58,14 +63,20 @@ async def open_queue(
         runner = PodRunner(home, nodes, store.history.has_attempt, may_wait=is_known)
         dispatcher = Dispatcher(store, config, runner)
         placeholders = AutoscalerPlaceholders(dispatcher, nodes.pools, runner.manager)
-        watchers = [runner.follow_cluster, placeholders.follow, JobFolders(dispatcher, home).sweep]
+        stats = partial(StatsService(dispatcher).run, ClusterSamples(nodes))
+        watchers: list[Watcher] = [
+            runner.follow_cluster,
+            stats,
+            placeholders.follow,
+            JobFolders(dispatcher, home).sweep,
+        ]
         queue = OpenQueue(dispatcher, watchers, Reviews(api).subject_of if home.is_shared else None)
     else:
         from gpuyard.runners.local.runner import LocalRunner
 
-        queue = OpenQueue(
-            Dispatcher(store, config, LocalRunner(home, config, options.snapshot, options.slots))
-        )
+        local = LocalRunner(home, config, options.snapshot, options.slots)
+        dispatcher = Dispatcher(store, config, local)
+        queue = OpenQueue(dispatcher, [partial(StatsService(dispatcher).run, local.samples)])
     async with queue.dispatcher.runner.open(queue.dispatcher):
         if last.get("namespace") != cluster.get("namespace"):
             _check_nothing_is_left(queue.dispatcher, last, moves_to_cluster=bool(cluster))

@@ -86,6 +86,8 @@ class AgentSettings(Table):
     metrics_token_file: HostPath | None = None
     """The file with the bearer token that /metrics asks for. Without one, only this machine can read the
     metrics. The chart sets it. Another path needs a restart."""
+    dcgm_names: bool = False
+    """Give the metrics under the names and labels of NVIDIA's DCGM exporter too."""
     kubelet_dir: HostPath = "/var/lib/kubelet"
     """The kubelet's --root-dir. A change needs a restart."""
     runtime_socket: HostPath | None = None

@@ -3,7 +3,7 @@
 import re
 from typing import Annotated
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo
 
 from gpuyard.common.errors import GpuyardError
 from gpuyard.common.host_names import expand_ranges
@@ -28,9 +28,9 @@ def _host_list(hosts: tuple[str, ...]) -> tuple[str, ...]:
         raise ValueError(str(error)) from error
 
 
-def _seconds(value: object) -> int | None:
+def _seconds(value: object, info: ValidationInfo) -> int | None:
     try:
-        return parse_time(str(value), "h_rt")
+        return parse_time(str(value), info.field_name or "time")
     except GpuyardError as error:
         raise ValueError(str(error)) from error
 

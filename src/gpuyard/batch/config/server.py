@@ -13,6 +13,7 @@ from gpuyard.batch.config.kubernetes import KubernetesConfig, Name, Table, UserC
 from gpuyard.batch.config.slurm import SlurmConfig
 from gpuyard.common.errors import GpuyardError
 from gpuyard.common.text import nearest
+from gpuyard.hardware.sampling.samples import DEFAULT_SAMPLE_S
 from gpuyard.jobs.resource_lists import split_resources
 from gpuyard.jobs.resources import MULTI_HOST_PES, ONE_HOST_PES, RESERVED_NAMES, interpret
 from gpuyard.jobs.types import GpuIds
@@ -45,6 +46,20 @@ class QueueConfig(Restricted):
     """Defaults for `-l`, such as "gpu=1"."""
     rerun: bool = False
     """The default for `-r`: whether a submitted job may be preempted and run again."""
+    idle_warn: Duration = None
+    """Warn a job's owner once it has used none of its GPUs for this long: seconds, or "h:m:s" in quotes."""
+    idle_stop: Duration = None
+    """Once they have been idle for this long, stop the job as soon as another could start on them."""
+    idle_action: Literal["end", "requeue"] = "end"
+    """What `idle_stop` does. A job that is not rerunnable is always ended."""
+    idle_below_percent: float = Field(default=1, gt=0, le=100)
+    """A GPU that is less busy than this counts as idle."""
+
+    @model_validator(mode="after")
+    def _warns_before_stopping(self) -> Self:
+        if self.idle_stop and not (self.idle_warn and self.idle_warn < self.idle_stop):
+            raise ValueError("idle_stop needs a shorter idle_warn, so that the owner is warned first")
+        return self
 
 
 class ParallelEnvironment(Table):
@@ -124,7 +139,7 @@ class Config(Table):
     gpus_per_slot: bool = False
     """Multiply `-l gpu` by the slots of `-pe`."""
     gpu_fractions: bool = False
-    """Let jobs that ask for less than one GPU share a card."""
+    """Let jobs that ask for less than one GPU share a card, each held to its share of the memory."""
     kill_grace_s: float = Field(default=5, ge=0, le=86400)
     """Seconds from the first signal to SIGKILL."""
     max_grace_s: float = Field(default=600, ge=0, le=86400)
@@ -147,6 +162,8 @@ class Config(Table):
     """A server that was started on demand ends after one to two times this without jobs or requests."""
     rescan_s: float = Field(default=60, gt=0)
     """Seconds between scans of the GPUs."""
+    sample_s: float = Field(default=DEFAULT_SAMPLE_S, ge=0.05, le=3600)
+    """Seconds between samples of what each job uses."""
     keep_output_days: float | None = Field(default=None, gt=0)
     """Delete the output that the server keeps this long after its whole job ended. By default it stays."""
     max_output_mib: int = Field(default=102400, ge=1)

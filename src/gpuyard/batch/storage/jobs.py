@@ -28,6 +28,7 @@ from gpuyard.batch.storage.encoding import (
 )
 from gpuyard.batch.storage.history import History
 from gpuyard.batch.storage.launches import Launches
+from gpuyard.batch.storage.stats import Stats
 from gpuyard.batch.storage.tokens import Tokens
 from gpuyard.batch.storage.usage import UsageTotals
 from gpuyard.batch.storage.windows import Windows
@@ -48,6 +49,7 @@ class Store:
         self.tokens, self.launches = Tokens(database), Launches(database.engine)
         self.windows = Windows(database)
         self.accounts = Accounts(database, self.tokens)
+        self.stats = Stats(database)
         self._execute, self._execute_many = database.execute, database.execute_many
 
     @property

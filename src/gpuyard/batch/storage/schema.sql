@@ -119,7 +119,7 @@ CREATE TABLE server (id TEXT PRIMARY KEY, engine TEXT NOT NULL DEFAULT '{}', hom
 -- Whom `gpuyard admit` has admitted. `settings` is JSON.
 CREATE TABLE account (name TEXT PRIMARY KEY, settings TEXT NOT NULL);
 
--- How an attempt used its GPUs. `record` is JSON.
+-- What an attempt has used, in JSON; see stats/record.py. One that ended before its first sample has no row.
 CREATE TABLE attempt_stats (
     job INTEGER NOT NULL,
     task INTEGER NOT NULL,
@@ -129,10 +129,13 @@ CREATE TABLE attempt_stats (
     FOREIGN KEY (job, task, number) REFERENCES attempt ON DELETE CASCADE
 );
 
+-- The sums of the GPUs' samples; see stats/totals.py.
 CREATE TABLE gpu_use (
     hour INTEGER NOT NULL,
     owner TEXT NOT NULL,
     project TEXT NOT NULL,
+    first_at REAL NOT NULL,
+    last_at REAL NOT NULL,
     held_s REAL NOT NULL,
     measured_s REAL NOT NULL,
     busy_s REAL NOT NULL,

@@ -201,7 +201,8 @@ class JobQueries:
         return visible_reason(self.caller, job.owner, reason, cause)
 
     def _note(self, job: Job) -> str | None:
-        note = next((each.note for each in job.running.values() if each.note), None)
+        notes = (each.note or self._dispatcher.stats.idle_warning(each) for each in job.running.values())
+        note = next(filter(None, notes), None)
         return note if self.caller.may_manage(job.owner) else None
 
     def relations(self, job: Job) -> Json:

@@ -3,6 +3,7 @@
 import time
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Literal
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
@@ -12,6 +13,10 @@ from gpuyard.batch.views.nodes import NodeQueries
 from gpuyard.batch.views.usage import Period, UsageQueries
 
 _ALL_DAYS = 100_000
+_READ: tuple[tuple[str, str, Literal["used_gpu_hours", "energy_wh"]], ...] = (
+    ("gpu_busy_seconds", "GPU time used so far.", "used_gpu_hours"),
+    ("gpu_energy_joules", "The GPUs' energy so far.", "energy_wh"),
+)
 
 
 def _family(name: str, text: str, labels: Sequence[str], values: Mapping[tuple[str, ...], float]) -> Metric:
@@ -65,3 +70,13 @@ class QueueMetrics(Collector):
             (row["project"] or "", row["user"]): row["gpu_hours"] * 3600 for row in rows
         }
         yield _family("gpu_usage_seconds", "GPU time held so far.", ("project", "user"), used)
+        for name, text, column in _READ:
+            known = {(row["project"] or "", row["user"]): row[column] for row in rows}
+            sums: dict[tuple[str, ...], float] = {who: n * 3600 for who, n in known.items() if n is not None}
+            yield _family(name, text, ("project", "user"), sums)
+        idle: dict[tuple[str, ...], float] = {(queue,): 0 for queue in dispatcher.config.all_queues}
+        for live in dispatcher.stats.live.values():
+            if live.idle_s(now):
+                queue = live.attempt.job.spec.account.queue
+                idle[queue,] = idle.get((queue,), 0) + live.attempt.allocation.gpus
+        yield _family("idle_gpus", "GPUs of tasks that use none of theirs.", ("queue",), idle)

@@ -25,8 +25,22 @@ _LISTED_JOBS = 100
 class NodePages:
     def __init__(self, dispatcher: Dispatcher, nodes: NodeQueries) -> None:
         self._dispatcher, self._nodes = dispatcher, nodes
-        self._describe = dispatcher.runner.node_source.describe
         self._map, self._throttle, self._drawing = "", Throttle(cheap_s=0.01), asyncio.Lock()
+
+    def _describe(self, node: str) -> NodeDetails:
+        """The runner's details. A card that a task holds whole has that task's last sample as its load."""
+        state, details = self._dispatcher.state, self._dispatcher.runner.node_source.describe(node)
+        uses = {
+            card: use
+            for task in state.cluster.grants_on(node)
+            for card, use in self._dispatcher.stats.last_uses(
+                state.jobs[task.job].running[task.number], node
+            ).items()
+        }
+        for gpu in details["gpus"] if uses else ():
+            if (use := uses.get(gpu["id"])) and (use.part == 1 or gpu.get("kubelet_picks")):
+                gpu["utilization"], gpu["memory_used_mib"] = use.busy_percent, use.memory_mib
+        return details
 
     async def map_json(self) -> str:
         """All viewers share one map, so that more viewers take no more of the server."""

@@ -13,6 +13,7 @@ spec:
     resourceRules:
       - {apiGroups: [""], apiVersions: [v1], operations: [CREATE, UPDATE], resources: [nodes, nodes/status, events]}
       - {apiGroups: [resource.k8s.io], apiVersions: ["*"], operations: [CREATE, UPDATE, DELETE], resources: [resourceslices]}
+      - {apiGroups: [coordination.k8s.io], apiVersions: ["*"], operations: [CREATE, UPDATE, DELETE], resources: [leases]}
   matchConditions:
     - name: is-an-agent
       expression: request.userInfo.username == "system:serviceaccount:{{ .Release.Namespace }}:{{ $name }}"
@@ -37,6 +38,8 @@ spec:
         variables.kind != "events"
         || variables.new.involvedObject.kind == "Node" && variables.new.involvedObject.name == variables.node
       message: an agent may report only on its own node
+    - expression: variables.kind != "leases" || request.name == "gpuyard." + variables.node
+      message: an agent may report only its own node's load
     - expression: variables.kind != "nodes" || request.name == variables.node && variables.old != null
       message: an agent may change only its own node
     - expression: >-

@@ -38,6 +38,8 @@ spec:
     spec:
       serviceAccountName: {{ include "gpuyard.agent" $ | quote }}
       priorityClassName: {{ $.Values.priorityClassName | quote }}
+      # The driver names a GPU's processes by the host's pids, and may hide those that its caller can't see.
+      hostPID: true
       hostNetwork: {{ $.Values.hostNetwork }}
       imagePullSecrets: {{ toJson $.Values.imagePullSecrets }}
       nodeSelector: {{ toJson $pool.nodeSelector }}

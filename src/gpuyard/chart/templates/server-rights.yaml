@@ -61,6 +61,25 @@ metadata:
   labels: {{- include "gpuyard.labels" . | nindent 4 }}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: {{ $name }}}
 subjects: [{kind: ServiceAccount, name: {{ $name }}, namespace: {{ .Release.Namespace | quote }}}]
+---
+# The agents report their nodes' load in Leases.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: {{ $name }}
+  namespace: kube-node-lease
+  labels: {{- include "gpuyard.labels" . | nindent 4 }}
+rules:
+  - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [list, watch]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: {{ $name }}
+  namespace: kube-node-lease
+  labels: {{- include "gpuyard.labels" . | nindent 4 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: {{ $name }}}
+subjects: [{kind: ServiceAccount, name: {{ $name }}, namespace: {{ .Release.Namespace | quote }}}]
 {{- $class := lookup "scheduling.k8s.io/v1" "PriorityClass" "" "gpuyard-demand" }}
 {{- /* Another server may have made it. */}}
 {{- if or (not $class) (eq (dig "metadata" "annotations" "meta.helm.sh/release-name" "" $class) .Release.Name) }}

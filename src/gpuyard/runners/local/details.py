@@ -6,6 +6,7 @@ from pathlib import Path
 
 from gpuyard.common.json_types import Json
 from gpuyard.hardware.inventory import Gpu, GpuReading
+from gpuyard.hardware.memory import memory_bytes
 
 
 def card_details(cards: Iterable[Gpu], whole_gpus: Sequence[Gpu], outdated: Collection[str]) -> list[Json]:
@@ -30,11 +31,6 @@ def card_details(cards: Iterable[Gpu], whole_gpus: Sequence[Gpu], outdated: Coll
             }
         )
     return details
-
-
-def memory_bytes() -> dict[str, int]:
-    rows = map(str.split, Path("/proc/meminfo").read_text().splitlines())
-    return {row[0].rstrip(":"): int(row[1]) * 1024 for row in rows}
 
 
 def machine_load() -> Json:

@@ -26,10 +26,10 @@ def _computing(gpus: Sequence[Gpu]) -> Iterator[tuple[Gpu, int]]:
     for vendor in {gpu.vendor for gpu in gpus}:
         own = {gpu.id: gpu for gpu in gpus if gpu.vendor == vendor}
         for card, pids in VENDORS[vendor].processes(list(own.values()), host_root()).items():
-            yield from ((own[card], pid) for pid in pids if _may_have_open(pid, own[card]))
+            yield from ((own[card], pid) for pid in pids if may_have_open(pid, own[card]))
 
 
-def _may_have_open(pid: int, gpu: Gpu) -> bool:
+def may_have_open(pid: int, gpu: Gpu) -> bool:
     """In a container a driver may give the host's pids, which belong to other processes here."""
     nodes = {f"/dev/{node}" for node in gpu.view.device_nodes if os.path.exists(f"/dev/{node}")}
     with suppress(OSError):

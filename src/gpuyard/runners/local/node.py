@@ -19,12 +19,13 @@ from gpuyard.common.paths import MAINTENANCE
 from gpuyard.common.units import MIB
 from gpuyard.dialects.gridengine.architectures import arch_name
 from gpuyard.hardware.inventory import Gpu, Partition
+from gpuyard.hardware.memory import memory_bytes
 from gpuyard.hardware.source import scan
 from gpuyard.health.faults import DISABLED
 from gpuyard.health.links import LINK_FAULTS
 from gpuyard.health.monitor import HealthMonitor
 from gpuyard.runners.local.cores import cores_by_numa_node
-from gpuyard.runners.local.details import card_details, machine_load, memory_bytes
+from gpuyard.runners.local.details import card_details, machine_load
 from gpuyard.runners.local.gpu_locks import GpuLocks
 from gpuyard.runners.local.occupancy import SLOW_S, VALID_S, Occupancy
 from gpuyard.scheduler.availability import GpuFault, Unavailability, UnavailableKind

@@ -40,6 +40,7 @@ from gpuyard.runners.local.input_fifo import write_frames
 from gpuyard.runners.local.job_commands import ShepherdCommands
 from gpuyard.runners.local.node import LocalNode
 from gpuyard.runners.local.orphans import find_deleted_control, kill_orphans, remove_scratch
+from gpuyard.runners.local.sampling import LocalSamples
 from gpuyard.runners.local.shepherd_pool import Shepherd, ShepherdPool
 from gpuyard.runners.local.shepherd_request import (
     aimed_signal,
@@ -79,6 +80,7 @@ class LocalRunner(ShepherdCommands):
         # Every user who can reach the socket can read this folder.
         self._slurm_programs = str(home.socket.with_name("slurm"))
         self.node_source = self._machine = LocalNode(snapshot, slots, config)
+        self.samples = LocalSamples(self._machine, snapshot, self._cgroups)
         self._confiner = None if home.is_system else Confiner(self._machine, self._root)
         self._controls: dict[AttemptId, int] = {}
         self._shepherds, self._spares = ShepherdPool(), SpareFolders(self._root)

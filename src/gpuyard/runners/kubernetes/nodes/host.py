@@ -222,7 +222,7 @@ class Host:
         return self.backoff[1] if self.backoff[0] > time.monotonic() else None
 
     def load(self) -> Json:
-        """Return the figures for `qhost`. They show what pods request, since Kubernetes reports no usage."""
+        """Return the figures for `qhost`. They show what pods request, for where no agent reports."""
         capacity, held = amounts(self._status.get("capacity", {})), Amounts()
         for tenant in self.tenants.values():
             held.update(tenant.held)

@@ -8,6 +8,7 @@ from gpuyard.common.json_types import Json
 from gpuyard.dialects.gridengine.architectures import arch_name
 from gpuyard.kube.api import Api
 from gpuyard.runners.kubernetes.nodes.cache import ClusterCache
+from gpuyard.runners.kubernetes.nodes.loads import NodeLoads
 from gpuyard.runners.kubernetes.nodes.pools import Pools
 from gpuyard.scheduler.nodes import Node
 
@@ -17,7 +18,7 @@ class ClusterNodes:
         """`options` are the command line's `namespace`, `image` and `slots`, which override config.toml."""
         self._options = options
         self.cache = ClusterCache(api, self._with_options(config), server, options["namespace"])
-        self.pools = Pools(self.cache)
+        self.pools, self.loads = Pools(self.cache), NodeLoads()
 
     def _with_options(self, config: Config) -> Config:
         image, slots = (
@@ -41,10 +42,10 @@ class ClusterNodes:
         return name
 
     def load(self, node: str) -> Json:
-        return self.cache.host(node).load()
+        return self.loads.load(self.cache.host(node))
 
     def describe(self, node: str) -> NodeDetails:
-        return self.cache.host(node).details()
+        return self.loads.details(self.cache.host(node))
 
     async def refresh(self, config: Config) -> None:
         self.cache.reconfigure(self._with_options(config))

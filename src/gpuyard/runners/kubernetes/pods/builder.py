@@ -11,6 +11,7 @@ from gpuyard.batch.state.attempt import Attempt
 from gpuyard.common.errors import ForbiddenError, GpuyardError, RefusedError
 from gpuyard.common.json_types import Json
 from gpuyard.jobs.types import LaunchSpec, RunSettings
+from gpuyard.kube.load_report import sampling_annotations
 from gpuyard.runners.kubernetes.pods.manager import Pod, PodManager
 from gpuyard.runners.kubernetes.pods.manifests import claim_manifest, host_mounts, job_pod
 from gpuyard.runners.kubernetes.worker.environment import MAX_ENVIRONMENT_BYTES, exports, secret_files
@@ -91,6 +92,9 @@ class PodBuilder:
                 claim = manager.share(pod, manager.claims, key, claim_manifest(devices))
             manifests.append(
                 job_pod(attempt, grant, task, pod.host, settings, mounts, secret, claim, has_own_folder)
+            )
+            manifests[-1]["metadata"]["annotations"] |= sampling_annotations(
+                manager.cache.config.sample_s, grant.share
             )
         return manifests
 
