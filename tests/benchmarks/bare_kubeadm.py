@@ -22,6 +22,7 @@ version = 2
 sandbox_image = "{pause}"
 restrict_oom_score_adj = true
 disable_apparmor = true
+cni = {{ bin_dir = "/opt/cni/bin" }}
 containerd.runtimes.runc = {{ runtime_type = "io.containerd.runc.v2", options = {{ SystemdCgroup = true }} }}
 EOF
 echo '{network}' > /etc/cni/net.d/10-pods.conflist

@@ -24,7 +24,7 @@ while [ $status = 133 ]; do
   # A new network at each boot, so that routes and rules are lost as on a real machine.
   ip link delete "$name" 2> /dev/null || :
   ip netns add host
-  ip link add "$name" type veth peer name eth0 netns host
+  ip link add "$name" type veth peer name eth0 address "02:00:00:00:00:${address##*.}" netns host
   ip link set "$name" master room up
   ip -netns host -batch - << EOF
 address add $address/24 dev eth0

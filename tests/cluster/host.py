@@ -45,9 +45,6 @@ class BareHost(SshHost):
         self._write({path: text.encode() for path, text in texts.items()})
         if has_driver and gpus:
             self._write(driver_files() | toolkit_files())
-            self._write(
-                {"etc/systemd/system/ldconfig.service.d/always.conf": b"[Unit]\nConditionNeedsUpdate=\n"}
-            )
 
     def _write(self, files):
         for path, data in files.items():

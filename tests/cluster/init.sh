@@ -28,5 +28,7 @@ done
 # The machine's kernel log is not this host's.
 mknod /dev/kmsg c 1 3
 mount --make-rshared /
+# For a driver that was put there as plain files.
+ldconfig
 /usr/local/sbin/modprobe --at-boot
 exec /sbin/init

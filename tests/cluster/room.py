@@ -15,6 +15,8 @@ from tests.support.yard import GPUYARD
 from tests.tools.system_packages import missing_program
 from tests.tools.table import CLUSTER_HOST, CONDA, missing_root
 
+PROGRAMS = ("/usr/include/stdio.h", "gcc", "ip", "ssh", "ssh-keygen", "systemd-nspawn")
+
 _NETWORK = "10.77.0"
 # It holds the network, and ends with its cgroup.
 _SWITCH = f"""
@@ -24,8 +26,7 @@ ip address add {_NETWORK}.1/24 dev room; ip link set room up; exec sleep infinit
 """
 
 
-def missing_for_room():
-    programs = ("apt-ftparchive", "gcc", "ip", "ssh", "ssh-keygen", "systemd-nspawn")
+def missing_for_room(programs=PROGRAMS):
     return missing_root() or missing_cgroups() or missing_program(*programs)
 
 
@@ -72,9 +73,9 @@ disable_apparmor = true
         make_cgroups(self.state / "switch", f"gpuyard-test-{os.urandom(4).hex()}-switch")
         quiet = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
         command = ["sh", "-ec", _SWITCH, self.state / "switch"]
-        self._switch = subprocess.Popen(command, start_new_session=True, **quiet)
-        until(lambda: Path(f"/proc/{self._switch.pid}/comm").read_text() == "sleep\n")
-        self.prefix = [shutil.which("nsenter"), f"--net=/proc/{self._switch.pid}/ns/net"]
+        self.switch = subprocess.Popen(command, start_new_session=True, **quiet)
+        until(lambda: Path(f"/proc/{self.switch.pid}/comm").read_text() == "sleep\n")
+        self.prefix = [shutil.which("nsenter"), f"--net=/proc/{self.switch.pid}/ns/net"]
 
     def add_hosts(self, count, gpus=2, has_driver=True):
         added = []
@@ -140,4 +141,4 @@ disable_apparmor = true
             # Each holds a gigabyte of programs and images.
             shutil.rmtree(host.folder)
         end_room(self.state)
-        self._switch.wait()
+        self.switch.wait()
