@@ -16,6 +16,8 @@ from gpuyard.spec.schema import Use
 
 VERSION = 2
 RESTORE_PACKAGES = "restore-packages"
+CLUSTER_SETTINGS = "cluster"
+"""In place of a digest, marks the steps that made the host a node."""
 
 # The shell function that performs each action. Hosts store an action's name and arguments, so those must
 # keep their meaning. The functions are free to change.
@@ -39,6 +41,10 @@ FUNCTIONS = {
     "set-ecc": "set_ecc",
     "set-mig": "mig_set",
     "set-amd-partition": "amd_partition",
+    "reset-node": "reset_node",
+    "remove-pod-network": "remove_pod_network",
+    "remove-images": "remove_images",
+    "remove-etcd-backups": "remove_etcd_backups",
 }
 # Version 1 stored the function, the program or grubby's option. When a function is renamed, its old name
 # must be added here.

@@ -1,5 +1,7 @@
 """Carrying out one host's plan in rounds: run the steps that are ready, or reboot, then plan again."""
 
+import posixpath
+import shlex
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -13,7 +15,7 @@ from gpuyard.common.text import listed
 from gpuyard.hosts.apply.dry_run import dry_run, planned_packages
 from gpuyard.hosts.apply.maintenance import BootTimeoutError, DrainOptions, HostMaintenance
 from gpuyard.hosts.apply.step_scripts import step_script, undo_script
-from gpuyard.hosts.journal import StepRecord
+from gpuyard.hosts.journal import CLUSTER_SETTINGS, StepRecord
 from gpuyard.hosts.plan.context import PoolContext
 from gpuyard.hosts.plan.nvidia_driver import PERSISTENCE
 from gpuyard.hosts.plan.steps import VERIFY, Planner, Step
@@ -188,11 +190,18 @@ class HostRun:
             add_records(self._rollout.known_good, self._maintenance.verify(self.facts))
         script = undo_script(step) if step.entry else step_script(step, self._record_of(step))
         try:
+            self._upload(step)
             output = self._transport.run(script, _STEP_TIMEOUT_S)
         except HostError as error:
             raise HostError(f"{step.title}:\n{error}") from error
         for line in filter(None, output.splitlines()):
             self._say(line)
+
+    def _upload(self, step: Step) -> None:
+        if folders := {posixpath.dirname(each.destination) for each in step.uploads}:
+            self._transport.run(shlex.join(["install", "-d", "-m", "755", *folders]))
+        for upload in step.uploads:
+            self._transport.put(upload.source(), upload.destination)
 
     def _record_of(self, step: Step) -> StepRecord:
         files, undo = [change.path for change in step.files], step.undo
@@ -200,7 +209,8 @@ class HostRun:
         last = self.facts.journal[-1] if self.facts.journal and self._times_run.total() == 1 else None
         if last and last.record.key == step.key and not last.is_done:
             files, undo = [*last.record.files, *files], last.record.undo.extended_by(undo)
-        use, digest, paths = self.context.pool.use, self.context.digest, tuple(dict.fromkeys(files))
+        use, paths = self.context.pool.use, tuple(dict.fromkeys(files))
+        digest = CLUSTER_SETTINGS if step.is_for_cluster else self.context.digest
         return StepRecord(key=step.key, title=step.title, use=use, settings=digest, files=paths, undo=undo)
 
     def _take_out_of_service(self) -> None:

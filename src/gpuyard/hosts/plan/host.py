@@ -1,6 +1,7 @@
 """Making one host's plan from its facts and its pool's settings."""
 
 from collections import Counter
+from collections.abc import Callable
 
 from gpuyard.catalog.systems import System, find_system
 from gpuyard.catalog.vendors import COMPUTE_DRIVERS
@@ -24,21 +25,31 @@ _ARCHITECTURES = {"containers": ("x86_64", "aarch64"), "passthrough": ("x86_64",
 _ASSUMED_SYSTEM = "ubuntu-24.04"
 
 
-def plan_host(facts: Facts, context: PoolContext) -> HostPlan:
+def plan_host(
+    facts: Facts, context: PoolContext, plan_node: Callable[[PlanDraft], None] | None = None
+) -> HostPlan:
+    """Plan a host. `plan_node` adds what it needs to be a node of a cluster, ahead of the GPUs' steps."""
     pool = context.pool
-    if not facts.gpus:
-        expected = f"; its pool expects {listed(pool.gpu)}" if pool.gpu else ""
+    expected = f"; its pool expects {listed(pool.gpu)}" if pool.gpu else ""
+    if not (facts.gpus or plan_node):
         return HostPlan(notes=[f"it has no GPU, and is left alone{expected}"])
     notes = []
     try:
-        _check_cards(facts, pool)
+        if facts.gpus:
+            _check_cards(facts, pool)
         draft = PlanDraft(facts, _check_system(facts, pool), context)
         notes = draft.plan.notes
         if not facts.is_surveyed:
             draft.note("the capture does not say what is installed, so the host may not need every step")
         if not facts.os_name:
             draft.note(f"the capture has no etc/os-release, so {_ASSUMED_SYSTEM} is assumed")
-        {"containers": _plan_containers, "passthrough": plan_passthrough, "vgpu": plan_vgpu}[pool.use](draft)
+        if plan_node:
+            plan_node(draft)
+        if facts.gpus:
+            planners = {"containers": _plan_containers, "passthrough": plan_passthrough, "vgpu": plan_vgpu}
+            planners[pool.use](draft)
+        elif expected:
+            draft.note(f"it has no GPU{expected}")
     except GpuyardError as error:
         return HostPlan(notes=notes, refusals=[str(error)])
     return draft.plan

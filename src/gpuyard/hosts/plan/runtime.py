@@ -8,7 +8,7 @@ from gpuyard.hosts.journal import Action, Undo, action
 from gpuyard.hosts.plan.containerd_edit import NVIDIA_RUNTIME, edited, missing_settings, rendered
 from gpuyard.hosts.plan.crio import plan_crio
 from gpuyard.hosts.plan.package_managers import OWN_FILE
-from gpuyard.hosts.plan.steps import RUNTIME, FileChange, PlanDraft, Step
+from gpuyard.hosts.plan.steps import CONTAINERD, RUNTIME, FileChange, PlanDraft, Step
 from gpuyard.hosts.plan.toolkit import plan_toolkit, plan_toolkit_settings
 from gpuyard.hosts.scripts import Call
 from gpuyard.hosts.survey.containerd import (
@@ -33,6 +33,11 @@ def plan_runtime(draft: PlanDraft) -> None:
         plan_toolkit(draft)
     if settings.config and not facts.exists(settings.config) and facts.is_live:
         raise RefusedError(f"{settings.config} does not exist there; check config under [runtime]")
+    if draft.plan.step(CONTAINERD):
+        # That step's edit has these settings too.
+        if for_nvidia:
+            plan_toolkit_settings(draft, settings.nvidia_default)
+        return
     crio = facts.daemon("crio")
     containerd = find_containerd(facts, settings.config)
     if containerd and (containerd.daemon or not crio):

@@ -3,6 +3,7 @@
 import difflib
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 from gpuyard.catalog.systems import System
 from gpuyard.common.text import redacted
@@ -14,6 +15,7 @@ from gpuyard.hosts.survey.facts import Facts
 from gpuyard.hosts.survey.holders import GPU_NODES
 from gpuyard.hosts.survey.redaction import without_credentials, without_mirrors
 
+CONTAINERD = "containerd"
 DRIVER = "driver"
 RUNTIME = "runtime"
 VERIFY = "verify"
@@ -35,6 +37,15 @@ class FileChange:
         old, new = (self.shown(text).splitlines() for text in texts)
         source, target = (self.path if text is not None else "/dev/null" for text in (self.old, self.new))
         return "\n".join(difflib.unified_diff(old, new, source, target, n=2, lineterm=""))
+
+
+@dataclass(frozen=True)
+class Upload:
+    """A file of this machine that a step needs on the host."""
+
+    destination: str
+    source: Callable[[], Path] = field(compare=False)
+    """Called only when the step runs, so that a plan downloads nothing."""
 
 
 @dataclass(frozen=True)
@@ -63,6 +74,10 @@ class Step:
     """The remedy if its packages can't be installed, where there is a likely cause."""
     is_deferred: bool = False
     """It is only a preview, and is planned again once the steps before it have taken effect."""
+    uploads: tuple[Upload, ...] = ()
+    """They are on the host before its calls run."""
+    is_for_cluster: bool = False
+    """It makes the host a node, so `down` takes it back, and `undo` does not."""
     entry: str | None = None
     """For a step of `undo`, the journal's entry that it takes back."""
 

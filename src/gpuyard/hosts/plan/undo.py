@@ -4,9 +4,9 @@ from itertools import takewhile
 
 from gpuyard.common.errors import GpuyardError
 from gpuyard.common.text import listed
-from gpuyard.hosts.journal import RESTORE_PACKAGES, JournalEntry, calls_for
+from gpuyard.hosts.journal import CLUSTER_SETTINGS, RESTORE_PACKAGES, JournalEntry, calls_for
 from gpuyard.hosts.plan.fabric import FABRIC
-from gpuyard.hosts.plan.steps import DRIVER, VERIFY, HostPlan, Planner, Step
+from gpuyard.hosts.plan.steps import CONTAINERD, DRIVER, VERIFY, HostPlan, Planner, Step
 from gpuyard.hosts.survey.facts import Facts
 
 
@@ -16,7 +16,7 @@ def undo_planner(at_start: Facts, everything: bool) -> Planner:
     The steps are chosen once, or a later round would go on to the settings before them.
     """
     try:
-        entries = at_start.journal[::-1]
+        entries = _undoable(at_start.journal)[::-1]
     except GpuyardError as error:
         refused = HostPlan(refusals=[str(error)])
         return lambda _: refused
@@ -26,6 +26,19 @@ def undo_planner(at_start: Facts, everything: bool) -> Planner:
     if len(chosen) < len(entries):
         notes.append("what was applied for earlier settings stays; --all takes that back too")
     return _planner(chosen, notes)
+
+
+def _undoable(journal: list[JournalEntry]) -> list[JournalEntry]:
+    """Leave out what a node needs to stay in its cluster."""
+    others = [entry for entry in journal if entry.record.settings != CLUSTER_SETTINGS]
+    return [entry for entry in others if entry.record.key != CONTAINERD or len(others) == len(journal)]
+
+
+def leaving_planner(at_start: Facts) -> Planner:
+    """Return a planner that takes back the steps that made the host a node."""
+    chosen = [entry for entry in at_start.journal[::-1] if entry.record.settings == CLUSTER_SETTINGS]
+    # A reboot that the driver waits for is not this plan's concern.
+    return lambda facts: HostPlan([_step(entry, facts) for entry in chosen if entry in facts.journal])
 
 
 def unverified_entries(facts: Facts) -> list[JournalEntry]:
