@@ -1,6 +1,7 @@
 """Reaching a host through the system's OpenSSH client, which applies the user's own config."""
 
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -13,6 +14,7 @@ from gpuyard.common.host_names import Target
 from gpuyard.remote.transport import CONNECTION_LOST, Transport, run_process
 
 _SSH_FAILED = 255
+_CONFIG_TIMEOUT_S = 60
 # These take precedence over the user's config.
 _OPTIONS = (
     *("StrictHostKeyChecking=yes", "NoHostAuthenticationForLocalhost=no", "BatchMode=yes"),
@@ -58,6 +60,11 @@ class SshTransport(Transport):
         self.login = login
         self._arguments = _arguments(target, login)
         self._socket_folder: TemporaryDirectory[str] | None = None
+
+    def network_name(self) -> str | None:
+        settings = run_process(["ssh", "-G", *self._arguments], [], _CONFIG_TIMEOUT_S).stdout
+        found = re.search(r"(?m)^hostname (\S+)", settings)
+        return found[1] if found else self.target.address
 
     def close(self) -> None:
         if self._socket_folder:

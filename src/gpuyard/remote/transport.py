@@ -51,6 +51,10 @@ class Transport:
             command = ["sh", "-c", _PUT, "sh", destination, str(source.stat().st_size), mode]
             self._as_root(command, iter(partial(file.read, _CHUNK_BYTES), b""), timeout_s)
 
+    def network_name(self) -> str | None:
+        """Return the name or address under which this machine connects to the host, if it is another."""
+        return None
+
     def close(self) -> None:
         """End the connection, if there is one. The next command opens a new one."""
 

@@ -42,15 +42,17 @@ class Kubernetes(Table):
     """Without `control_plane`, the cluster that `up` joins, in which machines are drained, and in which
     TKGI's chart is installed. With it, where the new cluster's kubeconfig is written, in place of
     ~/.config/gpuyard/clusters/NAME/kubeconfig."""
+    bundle: OwnPath | None = None
+    """A file from `gpuyard bundle`, in place of downloads. `up --bundle` sets it."""
     virtual_ip: Line | None = None
     """A free address on the control plane's subnet, which keepalived moves to a host whose API answers."""
     load_balancer: Line | None = None
     """In place of `virtual_ip`, the `name[:port]` of your own balancer in front of port 6443."""
     names: Texts = []
     """More names and addresses for the API server's certificate."""
-    pod_network: PodNetwork = "routes"
-    """`routes` needs all hosts on one subnet. `vxlan` works across routers and on clouds. With `own`, you
-    install a network plugin yourself."""
+    pod_network: PodNetwork | None = None
+    """By default `routes` if all hosts are on one subnet, and else `vxlan`, which clouds need too. With
+    `own`, you install a network plugin yourself."""
     pod_subnet: Line = "10.244.0.0/16"
     """The pods' addresses. Each host takes a /24 of them."""
     service_subnet: Line = "10.96.0.0/16"

@@ -41,6 +41,10 @@ class Outcome:
     detail: str | None = None
     steps: int = 0
 
+    @property
+    def has_succeeded(self) -> bool:
+        return self.state in ("unchanged", "changed")
+
 
 @dataclass
 class Rollout:
@@ -51,6 +55,8 @@ class Rollout:
     drain_options: DrainOptions
     known_good: Path
     say: Callable[[str], None]
+    ends_maintenance: bool = True
+    """False leaves a host out of service that an earlier run left so, for a later phase to decide."""
     lost: list[str] = field(default_factory=list)
     """The hosts that did not come back from their reboot."""
 
@@ -97,9 +103,9 @@ class HostRun:
 
     def _return_to_service(self, outcome: Outcome) -> Outcome:
         state, detail = outcome.state, outcome.detail
-        is_fit = state in ("unchanged", "changed") or self._is_rolled_back
+        is_fit = outcome.has_succeeded or self._is_rolled_back
         try:
-            if node := self._maintenance.resume(has_succeeded=is_fit):
+            if self._rollout.ends_maintenance and (node := self._maintenance.resume(has_succeeded=is_fit)):
                 detail = f"{detail}; the node {node} stays cordoned"
         except GpuyardError as error:
             state, detail = "failed", f"{detail}; {error}" if detail else str(error)

@@ -59,9 +59,9 @@ def _nvidia_runtime(runc: Settings) -> Settings:
     return merged(runtime | carried, {"options": options | {"BinaryName": NVIDIA_RUNTIME}})
 
 
-def edited(file: ConfigFile, settings: Settings) -> str:
-    """Return the file's text with `settings` added to its CRI table. All else stays, comments too."""
-    addition = {"plugins": {CRI_TABLES[file.version]: settings}}
+def edited(file: ConfigFile, settings: Settings, table: str | None = None) -> str:
+    """Return the file's text with `settings` added to a plugin's table, by default CRI's. All else stays."""
+    addition = {"plugins": {table or CRI_TABLES[file.version]: settings}}
     text, expected = file.text or "", merged(file.data, addition)
     if not file.data:
         text = _with_final_newline(text, "\n") + f"version = {file.version}\n"

@@ -29,7 +29,9 @@ def _read(*names: str) -> str:
 
 def _common_library() -> str:
     apt, dnf = _read("hosts/scripts/apt"), _read("hosts/scripts/dnf")
-    return f"{_read('hosts/scripts/base')}if has apt-get; then\n{apt}else\n{dnf}fi\n"
+    return (
+        f"{_read('hosts/scripts/base', 'hosts/scripts/membership')}if has apt-get; then\n{apt}else\n{dnf}fi\n"
+    )
 
 
 def survey_library() -> str:
@@ -37,8 +39,13 @@ def survey_library() -> str:
 
 
 def step_library() -> str:
-    own = (f"hosts/scripts/{name}" for name in ("journal", "system", "packages", "runtime"))
+    own = (f"hosts/scripts/{name}" for name in ("journal", "system", "packages", "runtime", "node"))
     return _common_library() + _read(*own, *_BOOT_FUNCTIONS)
+
+
+def with_base(name: str) -> str:
+    """Return a script of another package, after the basic functions."""
+    return _read("hosts/scripts/base", "hosts/scripts/membership", name)
 
 
 def boot_script(calls: Sequence[Call]) -> str:

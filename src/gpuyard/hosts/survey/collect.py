@@ -6,6 +6,7 @@ import re
 import sys
 from collections.abc import Iterable, Mapping
 from contextlib import closing
+from functools import cache
 from pathlib import Path
 
 from rich.console import Console
@@ -41,11 +42,16 @@ def survey_hosts(configs: Mapping[Transport, str | None], parallel: int) -> list
     locked = {each: configs[each] for each in configs if isinstance(results[each], PasswordNeededError)}
     # The main thread asks, because Ctrl-C at the prompt would not reach a worker.
     if locked and sys.stdin.isatty():
-        password = getpass.getpass("sudo password for the hosts: ")
+        password = _sudo_password()
         for transport in locked:
             transport.sudo_password = password
         results |= _survey_in_parallel(locked, parallel)
     return list(results.values())
+
+
+@cache
+def _sudo_password() -> str:
+    return getpass.getpass("sudo password for the hosts: ")
 
 
 def _survey_in_parallel(

@@ -13,6 +13,7 @@ TKGI_CONTAINERD_CONFIG = "/var/vcap/jobs/containerd/config/config.toml"
 MICROK8S_CONTAINERD_CONFIG = "/var/snap/microk8s/current/args/containerd.toml"
 K0S_CONTAINERD_CONFIG = "/etc/k0s/containerd.toml"
 K0S_DROP_IN = "/etc/k0s/containerd.d/gpuyard.toml"
+ROSTER = f"{paths.STATE}/cluster.json"
 TOOLKIT_CONFIG = "/etc/nvidia-container-runtime/config.toml"
 # Where a containerd that is not running may have its config.
 CONTAINERD_CONFIGS = (
@@ -46,13 +47,20 @@ FILES = (
     paths.AGENT_CONFIG[1:],
     f"{paths.JOURNAL[1:]}/*/step.json",
 )
+# A node's files. They name the site's hosts and addresses, so snapshots leave them out.
+NODE_FILES = (
+    *(ROSTER[1:], "etc/gpuyard/kubeadm.yaml", "etc/gpuyard/pod-network", "etc/gpuyard/etcd"),
+    *("etc/gpuyard/keepalived.conf", "etc/sysctl.d/*gpuyard*"),
+    *(f"etc/systemd/system/{name}.service" for name in ("containerd", "kubelet")),
+    *(f"usr/local/sbin/gpuyard-{name}" for name in ("pod-network", "control-plane")),
+)
 LINKS = (f"{PCI_DEVICES}/*/*-*-*-*-*/mdev_type", f"{PCI_DEVICES}/*/*-*-*-*-*/iommu_group")
 FOLDERS = ("sys/firmware/acpi/tables", "run/systemd/system", "dev/char", "var/lib/kubelet/device-plugins")
 # Entries of which only the presence matters.
 NODES = (
     *("sys/firmware/acpi/tables/DMAR", "sys/firmware/acpi/tables/IVRS", "etc/default/grub"),
     *("dev/char/195:*", "etc/apt/keyrings/gpuyard-*", KUBELET_SOCKETS),
-    *(f"{paths.JOURNAL[1:]}/*/done", paths.MAINTENANCE[1:]),
+    *(f"{paths.JOURNAL[1:]}/*/done", paths.MAINTENANCE[1:], "opt/cni/bin/*"),
 )
 # What other tools' captures hold in place of the above.
 CAPTURED = (*(f"sys/class/mdev_bus/*/{name}" for name in _TYPE_FILES), "proc/version", "dmesg*")

@@ -107,7 +107,7 @@ def _collect(shell: Shell, runtime_config: str | None) -> MemoryTree:
             *(each for each in FILES if "/" in each and "uevent" not in each),
             *manifest.TEXTS,
         ),
-        "files": manifest.FILES,
+        "files": (*manifest.FILES, *manifest.NODE_FILES),
         "folders": (*FOLDERS, *manifest.FOLDERS),
         "nodes": (*DEVICE_NODES, *manifest.NODES),
     }

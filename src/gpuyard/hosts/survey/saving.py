@@ -19,7 +19,10 @@ from gpuyard.hosts.survey.containerd_configs import runtime_configs
 _KERNEL_ARGUMENT = re.compile(
     r"(?<![^\s\"])(?:\w*iommu|vfio|pci=|nouveau|nvidia|modprobe\.|module\.|lockdown)[^\s\"]*"
 )
-_LEFT_OUT = ("facts/host-name", "facts/holders", "facts/nvidia-smi-topo", "proc/sys/kernel/random/boot_id")
+_LEFT_OUT = (
+    *("facts/host-name", "facts/holders", "facts/images", "facts/nvidia-smi-topo"),
+    "proc/sys/kernel/random/boot_id",
+)
 
 
 def _kernel_arguments(text: str) -> str:

@@ -78,7 +78,7 @@ switch_bridges() {
 
 programs() {
   for name in update-grub grubby nvidia-ctk nvidia-container-runtime nvidia-vgpu-mgr nv-fabricmanager python3 mokutil \
-    kubelet cri-dockerd ofed_info; do
+    kubelet cri-dockerd ofed_info nft keepalived; do
     if has "$name"; then echo "$name"; fi
   done
 }
@@ -149,7 +149,18 @@ cri_plugins() { timeout 20 ctr plugins ls | grep -E '\bcri\b'; }
 
 kernel_log() { dmesg | grep -iE 'NVRM|nvidia|nouveau|amdgpu|i915|vfio|DMAR|AMD-Vi|SR-IOV|Lockdown|Loading of (unsigned )?module' | tail -n 2000; }
 
+# The releases of the Kubernetes programs that gpuyard installs, and of the API server in this host's manifest.
+kubernetes_versions() {
+  echo "kubeadm $(/usr/local/bin/kubeadm version -o short)"
+  echo "kubelet $(/usr/local/bin/kubelet --version)"
+  sed -n 's/^ *image: .*kube-apiserver:/kube-apiserver /p' /etc/kubernetes/manifests/kube-apiserver.yaml
+}
+
+# A step outlives the gpuyard that began it.
+busy() { if [ -w /var/lib/gpuyard/lock ] && ! flock -n /var/lib/gpuyard/lock true; then echo yes; fi; }
+
 commands() {
+  fact busy busy
   fact machine uname -m
   fact host-name uname -n
   fact cpu-vendor grep -m1 vendor_id /proc/cpuinfo
@@ -161,7 +172,7 @@ commands() {
   fact kernel-modules kernel_modules
   fact built-in-modules modules_in "/lib/modules/$(uname -r)/modules.builtin"
   fact nvidia-library nvidia_library
-  fact unit-files systemctl list-unit-files --no-legend 'gpuyard*' 'nvidia*'
+  fact unit-files systemctl list-unit-files --no-legend 'gpuyard*' 'nvidia*' kubelet.service containerd.service
   fact active-units systemctl list-units --no-legend --plain --state=active 'gpuyard*' 'nvidia*'
   if [ "$(id -u)" = 0 ]; then fact nvlink5 switch_bridges; fi
   fact fabric-mode grep '^FABRIC_MODE=' /usr/share/nvidia/nvswitch/fabricmanager.cfg
@@ -173,6 +184,9 @@ commands() {
   if has ctr && [ -w /run/containerd/containerd.sock ]; then fact cri-plugins cri_plugins; fi
   if has containerd; then fact containerd-version timeout 20 containerd --version; fi
   daemons
+  fact membership membership
+  fact images loaded_images
+  if [ -e /etc/systemd/system/kubelet.service ]; then fact kubernetes kubernetes_versions; fi
   # nvidia-smi would load the module, which is a change.
   if has nvidia-smi && [ -d /sys/module/nvidia ]; then
     fact nvidia-smi timeout -k 5 120 nvidia-smi -q -x

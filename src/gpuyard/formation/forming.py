@@ -1,0 +1,247 @@
+"""Carrying out a cluster's plan, in phases. A host that fails one is left out of the later ones."""
+
+import secrets
+import shlex
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import closing
+from dataclasses import replace
+from functools import partial
+
+from gpuyard.common.errors import GpuyardError, HostError
+from gpuyard.common.retry import Retrier
+from gpuyard.common.text import listed
+from gpuyard.formation import kubeconfig
+from gpuyard.formation.access import Access
+from gpuyard.formation.api import Api
+from gpuyard.formation.cluster_plan import ClusterPlan
+from gpuyard.formation.host import Host, is_joined
+from gpuyard.formation.kubeadm_config import Invitation, image_settings, sharing_config
+from gpuyard.formation.leaving import forget_etcd_member, remove_node
+from gpuyard.formation.situation import Leaver
+from gpuyard.hosts.apply.host_run import HostRun, Outcome, Rollout
+from gpuyard.hosts.apply.rollout import roll_out
+from gpuyard.hosts.apply.step_scripts import encoded
+from gpuyard.hosts.plan.steps import Planner
+from gpuyard.hosts.scripts import step_library
+from gpuyard.kube.drain import Nodes
+from gpuyard.remote.parallel import in_parallel
+
+_READY_WAIT_S = 600
+
+
+class Forming:
+    def __init__(self, plan: ClusterPlan, rollout: Rollout, parallel: int, reboots_new_hosts: bool) -> None:
+        self._plan, self._found, self._parallel, self._say = plan, plan.found, parallel, rollout.say
+        self._access, self.api = plan.found.access, plan.found.api
+        self.outcomes = {host.name: Outcome("unchanged") for host in plan.found.hosts}
+        self.outcomes |= {target.name: Outcome("failed", why) for target, why in plan.found.unread.items()}
+        for host in plan.found.hosts:
+            if refusals := plan.refusals_of(host):
+                self.outcomes[host.name] = Outcome("refused", listed(refusals))
+        drain = replace(rollout.drain_options, nodes=Nodes(self.api.kubeconfig) if self.api else None)
+        self._draining = replace(rollout, drain_options=drain)
+        # For steps that stop no work, and must leave a cordon as it is.
+        self._quiet = replace(rollout, drain_options=replace(drain, nodes=None), ends_maintenance=False)
+        # No job runs on a new host, so all may reboot together.
+        may_reboot = rollout.may_reboot or reboots_new_hosts
+        self._new = replace(self._quiet, may_reboot=may_reboot, at_once=parallel, ends_maintenance=True)
+
+    def run(self) -> None:
+        """Run all phases. Afterwards `outcomes` has each host's, and `api` is set if there is a cluster."""
+        if any(not plan.is_empty for plan in self._plan.previews.values()):
+            self._plan.bundle.fetch(
+                {host.facts.architecture or "" for host in self._found.candidates}, self._say
+            )
+        self._save_kubeconfig()
+        if not self._remove_leavers():
+            self._halt(self._found.hosts, "a node could not be taken out first")
+            return
+        self._prepare()
+        was_joined = {host for host in self._found.hosts if is_joined(host.facts)}
+        if not self.api:
+            self._found_cluster()
+        if not (api := self.api):
+            self._halt(self._managed(), "the control plane did not start")
+            return
+        if self._upgrade(api):
+            self._join(api)
+        if new := [host for host in self._managed() if is_joined(host.facts) and host not in was_joined]:
+            self._wait_until_ready(api, new)
+        nodes = api.nodes()
+        for host in self._fit(self._found.candidates):
+            guest = self._found.node_of(host) if self._found.is_guest(host) else None
+            if (node := guest or nodes.get(host.node)) and node.pool_patch(host.context.pool):
+                api.give_pool_settings(node.name, host.context.pool)
+
+    def wait_for_dns(self) -> None:
+        if self.api and self._found.is_own and not self.api.has_dns():
+            self._say("waiting for the cluster's DNS")
+            if not Retrier(_READY_WAIT_S, longest_pause_s=1).until(self.api.has_dns):
+                raise HostError(
+                    "the cluster's DNS does not start; see `kubectl -n kube-system logs deploy/coredns`"
+                )
+
+    def _fit(self, hosts: Iterable[Host]) -> list[Host]:
+        return [host for host in hosts if self.outcomes[host.name].has_succeeded]
+
+    def _managed(self) -> list[Host]:
+        return self._fit(filter(self._plan.is_managed, self._found.hosts))
+
+    def _record(self, name: str, outcome: Outcome) -> None:
+        earlier = self.outcomes.get(name, Outcome("unchanged"))
+        if outcome.state != "unchanged":
+            self.outcomes[name] = replace(outcome, steps=earlier.steps + outcome.steps)
+        if not outcome.has_succeeded:
+            self._say(f"{name}: {outcome.state}")
+
+    def _halt(self, hosts: Iterable[Host], why: str) -> None:
+        for host in self._fit(hosts):
+            self.outcomes[host.name] = replace(self.outcomes[host.name], state="halted", detail=why)
+
+    def _run_all(
+        self, hosts: Sequence[Host], planner: Callable[[Host], Planner], rollout: Callable[[Host], Rollout]
+    ) -> None:
+        runs = {
+            HostRun(host.transport, host.context, planner(host), host.facts, rollout(host)): host
+            for host in hosts
+        }
+        roll_out(list(runs), self._parallel, lambda run, outcome: self._record(run.name, outcome))
+        for run, host in runs.items():
+            host.facts = run.facts
+
+    def _run_one(self, host: Host, planner: Planner, rollout: Rollout) -> bool:
+        run = HostRun(host.transport, host.context, planner, host.facts, rollout)
+        outcome = run.run()
+        host.facts = run.facts
+        self._record(host.name, outcome)
+        return outcome.has_succeeded
+
+    def _save_kubeconfig(self) -> None:
+        if self._access:
+            kubeconfig.save(kubeconfig.kubeconfig_path(self._plan.spec), self._access.text)
+
+    def _remove_leavers(self) -> bool:
+        leavers = self._plan.leavers
+        leader = next(
+            (host for host in self._found.leaders if host not in [each.host for each in leavers]), None
+        )
+
+        def remove(leaver: Leaver) -> bool:
+            assert self.api is not None
+            self._record(leaver.name, outcome := remove_node(leaver, self.api, leader, self._draining))
+            return outcome.has_succeeded
+
+        # etcd keeps its majority only if its lost members go first, and all go one at a time.
+        leaders = sorted((each for each in leavers if each.etcd_address), key=lambda each: bool(each.host))
+        workers = [each for each in leavers if not each.etcd_address]
+        return all(map(remove, leaders)) and all(in_parallel(remove, workers, self._draining.at_once))
+
+    def _prepare(self) -> None:
+        hosts = self._fit(self._found.hosts)
+        nodes = [host for host in hosts if is_joined(host.facts) or self._found.is_guest(host)]
+        # A node gets its routes first, since its GPUs' steps may be refused or may wait for a drain.
+        self._run_all(nodes, self._plan.node_planner, lambda _: self._quiet)
+        self._run_all(
+            self._fit(hosts),
+            self._plan.preparing_planner,
+            lambda host: self._draining if host in nodes or not host.is_for_cluster else self._new,
+        )
+
+    def _found_cluster(self) -> None:
+        founder = next(iter(self._fit(self._plan.leaders)), None)
+        if founder and self._run_one(founder, self._plan.init_planner(founder), self._quiet):
+            self._access = Access(self._plan.spec, self._plan.roster.endpoint, [founder])
+            self.api = self._access.api
+            self._save_kubeconfig()
+
+    def _upgrade(self, api: Api) -> bool:
+        plan = self._plan
+        leaders = sorted(
+            (host for host in plan.leaders if is_joined(host.facts)),
+            key=lambda host: not host.facts.is_unfinished("upgrade"),
+        )
+        nodes = [
+            *leaders,
+            *(host for host in self._managed() if is_joined(host.facts) and host not in leaders),
+        ]
+        stale = [
+            host for host in leaders if not plan.control_plane_upgrader(host, False)(host.facts).is_empty
+        ]
+        is_going = not stale or self._fit(leaders) == leaders
+        if is_going and plan.is_upgrade:
+            api.update_config(image_settings(plan.bundle.contents))
+        for host in stale:
+            planner = plan.control_plane_upgrader(host, is_first=plan.is_upgrade and host is stale[0])
+            is_going = is_going and self._run_one(host, planner, self._quiet)
+
+        def upgrade_kubelet(host: Host) -> None:
+            nonlocal is_going
+            planner = plan.kubelet_upgrader(host)
+            if planner(host.facts).is_empty:
+                return
+            if not is_going:
+                self._halt([host], "the upgrade has stopped at another host")
+            elif not self._run_one(host, planner, self._draining):
+                is_going = False
+
+        in_parallel(upgrade_kubelet, self._fit(leaders), 1)
+        in_parallel(upgrade_kubelet, nodes[len(leaders) :], self._draining.at_once)
+        if not is_going:
+            self._halt(
+                (host for host in self._managed() if not is_joined(host.facts)), "the upgrade has stopped"
+            )
+        return is_going
+
+    def _join(self, api: Api) -> None:
+        if not (joining := [host for host in self._managed() if not is_joined(host.facts)]):
+            return
+        # A host that was installed anew, or whose joining was cut off, may have left its node behind.
+        for name in {host.node for host in joining} & set(api.nodes()):
+            api.delete_node(name)
+        with api.bootstrap_token() as token:
+            invitation = Invitation(token, api.discovery())
+            for host in (each for each in self._plan.leaders if each in joining):
+                self._join_control_plane(
+                    api, host, replace(invitation, certificate_key=secrets.token_hex(32))
+                )
+            workers = [host for host in joining if host not in self._plan.leaders]
+            self._run_all(
+                workers, partial(self._plan.join_planner, invitation=invitation), lambda _: self._quiet
+            )
+
+    def _join_control_plane(self, api: Api, host: Host, invitation: Invitation) -> None:
+        roster = self._plan.roster
+        leader = next(each for each in self._plan.leaders if is_joined(each.facts))
+        sharer, member = roster.member(leader.node), roster.member(host.node)
+        assert sharer and member and invitation.certificate_key
+        try:
+            forget_etcd_member(leader, member.address)
+            config = sharing_config(sharer, api.state(_READY_WAIT_S).config, invitation.certificate_key)
+            with closing(leader.transport):
+                leader.transport.run(
+                    f"{step_library()}set -eu\n{shlex.join(['share_keys', encoded(config)])}"
+                )
+        except GpuyardError as error:
+            self._record(host.name, Outcome("failed", f"{leader.name} could not let it in: {error}"))
+            return
+        self._run_one(host, self._plan.join_planner(host, invitation), self._quiet)
+
+    def _wait_until_ready(self, api: Api, hosts: Sequence[Host]) -> None:
+        def late() -> list[Host]:
+            nodes = api.nodes()
+            return [host for host in hosts if not (host.node in nodes and nodes[host.node].is_ready)]
+
+        limit_s: float = _READY_WAIT_S
+        if self._found.is_own and self._plan.roster.pod_network == "own" and not self._found.cluster:
+            limit_s = self._draining.drain_options.wait_s
+            self._say(
+                f"now install your network plugin, with the kubeconfig {kubeconfig.kubeconfig_path(self._plan.spec)}"
+            )
+        self._say("waiting for the new nodes to be Ready")
+        if not Retrier(limit_s, longest_pause_s=0.5).until(lambda: not late()):
+            for host in late():
+                self._record(
+                    host.name, Outcome("failed", "its node is not Ready; see `journalctl -u kubelet` there")
+                )
+        if self._found.is_own and len(api.nodes()) > 1:
+            api.spread_dns()

@@ -1,0 +1,46 @@
+"""Taking a cluster down. Only the spec's hosts are touched, and on them only what gpuyard has made."""
+
+from gpuyard.common.text import listed
+from gpuyard.formation.host import Host, membership
+from gpuyard.formation.layout import member_named
+from gpuyard.formation.leaving import clean_host, remove_node
+from gpuyard.formation.situation import Leaver, Situation
+from gpuyard.hosts.apply.host_run import Outcome, Rollout
+from gpuyard.hosts.plan.steps import HostPlan
+from gpuyard.hosts.plan.undo import leaving_planner
+from gpuyard.remote.parallel import in_parallel
+
+
+def plan_takedown(found: Situation, host: Host) -> HostPlan:
+    if host.roster and host.roster.name != found.spec.name:
+        return HostPlan(refusals=[f"it belongs to the cluster {host.roster.name}; use that one's spec"])
+    if membership(host.facts) == "foreign" and not found.is_guest(host):
+        return HostPlan(
+            refusals=["it is a node of a cluster that gpuyard did not make, and is left as it is"]
+        )
+    return leaving_planner(host.facts)(host.facts)
+
+
+def unlisted_members(found: Situation) -> str | None:
+    """Name the members that the spec does not list."""
+    listed_nodes = {host.node for host in found.hosts}
+    listed_nodes |= {
+        member.node for target in found.unread if (member := member_named(found.earlier, target))
+    }
+    members = found.earlier.members if found.earlier else ()
+    return listed(member.host for member in members if member.node not in listed_nodes) or None
+
+
+def take_down_hosts(found: Situation, rollout: Rollout, parallel: int) -> dict[str, Outcome]:
+    def clean(host: Host) -> Outcome:
+        if refusals := plan_takedown(found, host).refusals:
+            return Outcome("refused", listed(refusals))
+        if found.api and not found.is_own and found.is_member(host):
+            # Someone else's cluster goes on, so its pods must move first.
+            return remove_node(Leaver(host.name, host.node, None, host, ""), found.api, None, rollout)
+        return clean_host(host, rollout)
+
+    outcomes = dict(
+        zip((host.name for host in found.hosts), in_parallel(clean, found.hosts, parallel), strict=True)
+    )
+    return outcomes | {target.name: Outcome("failed", why) for target, why in found.unread.items()}
