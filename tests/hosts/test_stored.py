@@ -15,7 +15,7 @@ from gpuyard.hosts.apply.step_scripts import step_script
 from gpuyard.hosts.journal import FUNCTIONS, VERSION, StepRecord
 from gpuyard.hosts.plan.steps import FileChange, Step
 from gpuyard.hosts.plan.undo import undo_planner
-from gpuyard.hosts.scripts import boot_script, step_library, survey_library
+from gpuyard.hosts.scripts import boot_script, step_library, survey_library, with_base
 from gpuyard.hosts.vgpu.state import parse_state
 from gpuyard.solvers.known_good import load_records
 from tests.support.requirements import require_tool
@@ -45,8 +45,10 @@ def test_each_version_of_the_journal_reads_as_the_newest_and_can_be_undone(surve
     host.write(ENTRY, (FORMATS / f"journal-{version}.json").read_text())
     (entry,) = host.facts().journal
     newest = json.loads((FORMATS / f"journal-{VERSION}.json").read_text())
-    unknown = {"select-stream", "restore-packages"} if version == 1 else set()
-    newest["undo"]["after"] = [each for each in newest["undo"]["after"] if each["name"] not in unknown]
+    later = "select-stream restore-packages reset-node remove-pod-network remove-images remove-etcd-backups"
+    unknown = later.split() if version == 1 else ()
+    for when in ("before", "after"):
+        newest["undo"][when] = [each for each in newest["undo"][when] if each["name"] not in unknown]
     assert entry.record.model_dump(mode="json") == newest
     (step,) = undo_planner(host.facts(), everything=False)(host.facts()).steps
     functions = {function for name, function in FUNCTIONS.items() if name not in unknown}
@@ -92,6 +94,10 @@ def test_shellcheck_finds_nothing():
     shellcheck = require_tool(CONDA) / "bin/shellcheck"
     for script in (
         step_library(),
+        *(
+            with_base(f"formation/{name}")
+            for name in ("machine", "programs/pod-network", "programs/control-plane")
+        ),
         survey_library(),
         boot_script([("vfio_bind", "a", "b"), ("nvidia_cdi",), ("mig_set", "a", "Disabled")]),
     ):

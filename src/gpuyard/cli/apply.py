@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from gpuyard.cli.change_options import ChangeOptions, with_change_options
-from gpuyard.cli.host_options import load_spec
+from gpuyard.cli.host_options import is_for_whole_cluster, load_spec
 from gpuyard.cli.plan_status import always_json
 from gpuyard.cli.platform_changes import Scope, apply_plan
 from gpuyard.common.environment import SNAPSHOT_VARIABLE, pretend_source
@@ -40,7 +40,7 @@ def apply(
 
     Example: gpuyard apply cluster.toml --reboot
     """
-    _refuse_pretend_hardware()
+    refuse_pretend_hardware()
     spec = load_spec(options.spec_file)
     flags: dict[Consent, bool] = {"shrink": shrink, "prune": prune, "reinstall": reinstall}
     consents = [flag for flag in flags if flags[flag]]
@@ -59,6 +59,13 @@ def apply(
         return
     if consents or snapshots:
         raise typer.BadParameter(f'--{next(iter(consents), "snapshots")} is not for platform = "hosts"')
+    if is_for_whole_cluster(spec, bool(options.pools or options.hosts)):
+        from gpuyard.cli.host_cluster import bring_up
+
+        if options.kubeconfig:
+            raise typer.BadParameter("--kubeconfig is not for a spec with a control plane, which has its own")
+        bring_up(spec, options, None, reboots_new_hosts=False)
+        return
     from gpuyard.cli.host_changes import change_hosts
     from gpuyard.hosts.plan.host import plan_host
 
@@ -77,7 +84,7 @@ def undo(
 
     Example: gpuyard undo cluster.toml --host gpu03
     """
-    _refuse_pretend_hardware()
+    refuse_pretend_hardware()
     spec = load_spec(options.spec_file)
     if spec.platform != "hosts":
         raise RefusedError(
@@ -89,7 +96,7 @@ def undo(
     change_hosts(spec, options, lambda facts, _: undo_planner(facts, everything))
 
 
-def _refuse_pretend_hardware() -> None:
+def refuse_pretend_hardware() -> None:
     if pretend_source():
         raise RefusedError(
             f"only real hosts can be changed; unset {SNAPSHOT_VARIABLE}, or use `gpuyard plan`"

@@ -1,7 +1,7 @@
 """`gpuyard apply` and `gpuyard undo` on hosts: show the plans, ask, roll them out, and report."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import redirect_stdout
 from dataclasses import asdict
 from pathlib import Path
@@ -14,6 +14,7 @@ from gpuyard.cli.host_options import chosen_hosts, confirm, known_good_file, pro
 from gpuyard.cli.plan_view import PlannedHost, print_plans
 from gpuyard.common.errors import GpuyardError
 from gpuyard.common.text import counted, printable, redacted, tally
+from gpuyard.formation.kubeconfig import cluster_kubeconfig
 from gpuyard.hosts.apply.host_run import HostRun, Outcome, Rollout
 from gpuyard.hosts.apply.maintenance import DrainOptions
 from gpuyard.hosts.apply.rollout import canaries, roll_out
@@ -25,14 +26,17 @@ from gpuyard.kube.drain import Nodes
 from gpuyard.spec.schema import ClusterSpec
 
 
+def rollout_for(spec: ClusterSpec, options: ChangeOptions, kubeconfig: Path | None) -> Rollout:
+    nodes = Nodes(kubeconfig) if kubeconfig else None
+    drain_options = DrainOptions(options.force, options.wait, options.boot_wait, nodes)
+    return Rollout(options.reboot, options.at_once, drain_options, known_good_file(spec), progress)
+
+
 def change_hosts(
     spec: ClusterSpec, options: ChangeOptions, planner_for: Callable[[Facts, PoolContext], Planner]
 ) -> None:
     members = chosen_hosts(spec, options.pools, options.hosts)
-    kubeconfig = options.kubeconfig or spec.kubernetes.kubeconfig
-    nodes = Nodes(Path(kubeconfig)) if kubeconfig else None
-    drain_options = DrainOptions(options.force, options.wait, options.boot_wait, nodes)
-    rollout = Rollout(options.reboot, options.at_once, drain_options, known_good_file(spec), progress)
+    rollout = rollout_for(spec, options, options.kubeconfig or cluster_kubeconfig(spec))
     configs = {connect(target, spec.ssh): context.pool.runtime.config for target, context in members}
     surveys = survey_hosts(configs, options.parallel)
 
@@ -58,16 +62,20 @@ def change_hosts(
             progress(f"{run.name}: {outcome.state} ({len(outcomes)} of {len(members)} hosts done)")
 
     roll_out(runs, options.parallel, on_end)
-    _report({target.name: outcomes[target.name] for target, _ in members}, options.as_json)
+    if not report({target.name: outcomes[target.name] for target, _ in members}, options.as_json):
+        raise typer.Exit(1)
 
 
-def _report(outcomes: dict[str, Outcome], as_json: bool) -> None:
+def report(outcomes: dict[str, Outcome], as_json: bool, more: Mapping[str, str | None] | None = None) -> bool:
+    """Print how each host ended, and return whether all succeeded. `more` goes into the JSON."""
     if as_json:
         rows = (
             {"host": name, **asdict(each), "detail": each.detail and redacted(each.detail)}
             for name, each in outcomes.items()
         )
-        print_json({"hosts": list(rows)})
+        print_json(
+            {"hosts": list(rows), **{key: text and redacted(text) for key, text in (more or {}).items()}}
+        )
     else:
         for name, outcome in outcomes.items():
             if outcome.detail:
@@ -76,5 +84,4 @@ def _report(outcomes: dict[str, Outcome], as_json: bool) -> None:
                     print(printable(line))
         summary = tally(outcome.state for outcome in outcomes.values())
         print(f"{counted(len(outcomes), 'host')}: {summary or 'nothing to do'}.")
-    if any(outcome.state not in ("changed", "unchanged") for outcome in outcomes.values()):
-        raise typer.Exit(1)
+    return all(outcome.has_succeeded for outcome in outcomes.values())

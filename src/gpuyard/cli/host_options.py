@@ -91,6 +91,13 @@ def load_spec(path: Path) -> "ClusterSpec":
     return checked.spec
 
 
+def is_for_whole_cluster(spec: "ClusterSpec", is_narrowed: bool) -> bool:
+    """Whether the command covers the cluster too. That takes all hosts, live."""
+    if spec.kubernetes.control_plane and is_narrowed:
+        say("note: with some of the hosts, or with snapshots, this covers the GPUs and not the cluster")
+    return bool(spec.kubernetes.control_plane) and not is_narrowed
+
+
 def survey_one_host(
     host: str | None, spec: "ClusterSpec | None", source: str | None = None
 ) -> tuple["Survey", "Shell | None"]:

@@ -14,10 +14,12 @@ from gpuyard.cli.host_options import (
     Snapshots,
     SpecFile,
     chosen_hosts,
+    is_for_whole_cluster,
     load_spec,
 )
 from gpuyard.cli.plan_status import DRIFT_STATUS, ExitCode, always_json
 from gpuyard.cli.platform_changes import Scope, show_plan
+from gpuyard.common.environment import pretend_source
 from gpuyard.common.errors import GpuyardError, RefusedError
 
 _PLATFORM_WAIT_S = 120
@@ -44,6 +46,12 @@ def plan(
             raise RefusedError('--save is for platform = "hosts"; `gpuyard snapshot` saves a host')
         scope = Scope(pools, hosts, snapshots, parallel, None, _PLATFORM_WAIT_S)
         if show_plan(spec, scope, as_json) and exit_code:
+            raise typer.Exit(DRIFT_STATUS)
+        return
+    if is_for_whole_cluster(spec, bool(pools or hosts or snapshots or save or pretend_source())):
+        from gpuyard.cli.host_cluster import show_cluster_plan
+
+        if show_cluster_plan(spec, parallel, as_json) and exit_code:
             raise typer.Exit(DRIFT_STATUS)
         return
     from gpuyard.cli.plan_view import PlannedHost, print_plans

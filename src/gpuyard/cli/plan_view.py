@@ -26,7 +26,28 @@ class PlannedHost:
         }
 
 
-def print_plans(plans: Sequence[PlannedHost]) -> None:
+@dataclass(frozen=True)
+class PlannedCluster:
+    """What is done to a cluster besides its hosts' steps."""
+
+    name: str
+    changes: Sequence[str]
+    refusals: Sequence[str] = ()
+    notes: Sequence[str] = ()
+
+    def to_json(self) -> dict[str, object]:
+        return {key: [*map(redacted, getattr(self, key))] for key in ("changes", "refusals", "notes")}
+
+    def lines(self) -> Iterator[str]:
+        yield f"The cluster {self.name}"
+        yield from (f"  refused: {each}" for each in self.refusals)
+        yield from (f"  {number}. {each}" for number, each in enumerate(self.changes, 1))
+        if not (self.refusals or self.changes):
+            yield "  nothing to change"
+        yield from (f"  note: {each}" for each in self.notes)
+
+
+def print_plans(plans: Sequence[PlannedHost], cluster: PlannedCluster | None = None) -> None:
     """Print the plans and a summary. Hosts with identical plans are shown together."""
     groups: dict[tuple[str, ...], list[str]] = {}
     for each in plans:
@@ -35,6 +56,8 @@ def print_plans(plans: Sequence[PlannedHost]) -> None:
         more = f" and {len(hosts) - _MAX_NAMES} more" if hosts[_MAX_NAMES:] else ""
         for line in (f"{', '.join(hosts[:_MAX_NAMES])}{more} (pool {pool})", *lines, ""):
             print(printable(redacted(line.replace("\t", "    "))))
+    for line in (*cluster.lines(), "") if cluster else ():
+        print(printable(redacted(line)))
     counts = {
         "to change": sum(not each.plan.is_empty for each in plans),
         "to reboot": sum(each.plan.needs_reboot for each in plans),

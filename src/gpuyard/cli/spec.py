@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -18,6 +19,8 @@ if TYPE_CHECKING:
     from gpuyard.hardware.inventory import Inventory
     from gpuyard.spec.schema import ClusterSpec, Ssh
 
+SshConfig = Annotated[Path | None, typer.Option(metavar="F", help="In place of ~/.ssh/config.")]
+
 
 def init(
     hosts: Annotated[
@@ -30,7 +33,7 @@ def init(
     snapshots: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Read saved snapshots, named for their hosts.")
     ] = None,
-    ssh_config: Annotated[Path | None, typer.Option(metavar="F", help="In place of ~/.ssh/config.")] = None,
+    ssh_config: SshConfig = None,
     force: Annotated[bool, typer.Option("--force", help="Replace the file if it exists.")] = False,
 ) -> None:
     """Scan hosts and write a commented spec, with a pool for each kind of host.
@@ -38,36 +41,44 @@ def init(
     Example: gpuyard init 'admin@gpu[01-16]'
     """
     from gpuyard.hosts.survey.collect import saved_snapshots
-    from gpuyard.spec.draft import draft_spec
-    from gpuyard.spec.schema import Ssh
 
     if str(out) != "-" and os.path.lexists(out) and not force:
         raise RefusedError(f"{out} exists; choose another name with --out, or add --force")
     saved = saved_snapshots(snapshots) if snapshots else None
-    targets = list(
-        {each.file_name: each for pattern in hosts or () for each in parse_targets(pattern)}.values()
-    )
-    targets = targets or [parse_target(name) for name in saved or [LOCAL]]
+    targets = named_targets(hosts or ()) or [parse_target(name) for name in saved or [LOCAL]]
+    text, failures = draft_for(targets, out, snapshots, ssh_config)
+    for name, error in failures.items():
+        say(f"{name} is left out: {error}")
+    if text and str(out) == "-":
+        print(text, end="")
+    elif text:
+        replace_file(out, text.encode())
+        say(f"wrote {out}, with {counted(len(targets) - len(failures), 'host')}; next, `gpuyard plan`")
+    if failures:
+        raise typer.Exit(1)
+
+
+def named_targets(patterns: Iterable[str]) -> list[Target]:
+    return list({each.file_name: each for pattern in patterns for each in parse_targets(pattern)}.values())
+
+
+def draft_for(
+    targets: list[Target], out: Path, snapshots: Path | None, ssh_config: Path | None
+) -> tuple[str, dict[str, GpuyardError]]:
+    """Return the text of a spec for the hosts that can be read, if any, and why the others can't."""
+    from gpuyard.spec.draft import draft_spec
+    from gpuyard.spec.schema import Ssh
+
     ssh = Ssh(config=str(ssh_config.absolute()) if ssh_config else None)
     found = dict(zip((target.name for target in targets), _inventories(targets, snapshots, ssh), strict=True))
     failures = {name: each for name, each in found.items() if isinstance(each, GpuyardError)}
-    for name, error in failures.items():
-        say(f"{name} is left out: {error}")
     gpus = {
         name: [gpu for gpu in each.gpus if not gpu.integrated]
         for name, each in found.items()
         if not isinstance(each, GpuyardError)
     }
-    if gpus:
-        name = "-".join(re.findall(r"[A-Za-z0-9]+", out.absolute().parent.name))[:63].rstrip("-") or "cluster"
-        text = draft_spec(name, gpus, ssh)
-        if str(out) == "-":
-            print(text, end="")
-        else:
-            replace_file(out, text.encode())
-            say(f"wrote {out}, with {counted(len(gpus), 'host')}; next, `gpuyard plan`")
-    if failures:
-        raise typer.Exit(1)
+    name = "-".join(re.findall(r"[A-Za-z0-9]+", out.absolute().parent.name))[:63].rstrip("-") or "cluster"
+    return draft_spec(name, gpus, ssh) if gpus else "", failures
 
 
 def _inventories(

@@ -123,7 +123,7 @@ class Api:
     def _data(self, name: str, key: str, namespace: str = _SYSTEM) -> str:
         def read() -> str:
             with _ignoring(_GONE):
-                return (self._client.get(ConfigMap, name, namespace=namespace).data or {}).get(key, "")
+                return str((self._client.get(ConfigMap, name, namespace=namespace).data or {}).get(key, ""))
             return ""
 
         return self._call(f"read {name}", read)
@@ -208,7 +208,7 @@ class Api:
         ]
 
     def spread_dns(self) -> None:
-        """CoreDNS starts while there is one node, and stays there. Move a replica, so that DNS outlives it."""
+        """CoreDNS starts on the first node and stays there. Move a replica, so that DNS outlives it."""
 
         def spread() -> None:
             pods = [*self._client.list(Pod, namespace=_SYSTEM, labels={"k8s-app": "kube-dns"})]

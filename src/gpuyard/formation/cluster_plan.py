@@ -26,7 +26,6 @@ from gpuyard.formation.situation import (
     try_network,
     wanted_roster,
 )
-from gpuyard.hosts.plan.bundled import from_bundle
 from gpuyard.hosts.plan.host import plan_host
 from gpuyard.hosts.plan.steps import HostPlan, PlanDraft, Planner
 from gpuyard.hosts.survey.facts import Facts
@@ -62,6 +61,14 @@ class ClusterPlan:
         """Whether gpuyard makes it a node, and keeps it one."""
         return host.is_for_cluster and not self.found.is_guest(host) and bool(self.roster.member(host.node))
 
+    def is_new(self, host: Host) -> bool:
+        return self.is_managed(host) and not is_joined(host.facts)
+
+    @property
+    def nodes(self) -> list[Host]:
+        """The hosts that are to be nodes, the control plane first."""
+        return [*self.leaders, *(host for host in self.found.candidates if host not in self.leaders)]
+
     def refusals_of(self, host: Host) -> list[str]:
         return self._findings.hosts.get(host, [])
 
@@ -93,7 +100,7 @@ class ClusterPlan:
                     part(draft)
             except GpuyardError as error:
                 return HostPlan(refusals=[str(error)])
-            return from_bundle(draft.plan, facts, self.bundle.packages)
+            return draft.plan
 
         return plan
 
@@ -103,7 +110,7 @@ class ClusterPlan:
 
     def preparing_planner(self, host: Host) -> Planner:
         part = self._node_part(host)
-        return lambda facts: from_bundle(plan_host(facts, host.context, part), facts, self.bundle.packages)
+        return lambda facts: plan_host(facts, host.context, part)
 
     def init_planner(self, host: Host) -> Planner:
         node, settings = self._node(host), self.spec.kubernetes
@@ -173,11 +180,17 @@ class ClusterPlan:
             if leaver.host:
                 yield f"Drain {leaver.name} and take it out of the cluster: {leaver.reason}"
             else:
-                yield f"Delete the node {leaver.node}: {leaver.reason}. Its host can't be reached, and is not cleaned"
+                yield (
+                    f"Delete the node {leaver.node}: {leaver.reason}. Its host can't be reached, "
+                    "and is not cleaned"
+                )
         version = self.bundle.contents.kubernetes
         if found.is_own and not any(map(found.is_member, found.hosts)):
             leaders = counted(len(roster.control_plane), "host")
-            yield f"Form a cluster of Kubernetes {version}, with {leaders} in its control plane, at {roster.endpoint}"
+            yield (
+                f"Form a cluster of Kubernetes {version}, with {leaders} in its control plane, "
+                f"at {roster.endpoint}"
+            )
         if self.is_upgrade and found.cluster:
             yield f"Upgrade from Kubernetes {found.cluster.version} to {version}, the control plane first"
         for host in found.candidates:

@@ -73,6 +73,10 @@ class Forming:
             if (node := guest or nodes.get(host.node)) and node.pool_patch(host.context.pool):
                 api.give_pool_settings(node.name, host.context.pool)
 
+    def nodes(self) -> list[Host]:
+        """List the hosts that are nodes now, the control plane first."""
+        return [host for host in self._plan.nodes if is_joined(host.facts) or self._found.is_guest(host)]
+
     def wait_for_dns(self) -> None:
         if self.api and self._found.is_own and not self.api.has_dns():
             self._say("waiting for the cluster's DNS")
@@ -144,7 +148,7 @@ class Forming:
         self._run_all(
             self._fit(hosts),
             self._plan.preparing_planner,
-            lambda host: self._draining if host in nodes or not host.is_for_cluster else self._new,
+            lambda host: self._new if self._plan.is_new(host) else self._draining,
         )
 
     def _found_cluster(self) -> None:
@@ -201,9 +205,7 @@ class Forming:
         with api.bootstrap_token() as token:
             invitation = Invitation(token, api.discovery())
             for host in (each for each in self._plan.leaders if each in joining):
-                self._join_control_plane(
-                    api, host, replace(invitation, certificate_key=secrets.token_hex(32))
-                )
+                self._join_control_plane(api, host, invitation)
             workers = [host for host in joining if host not in self._plan.leaders]
             self._run_all(
                 workers, partial(self._plan.join_planner, invitation=invitation), lambda _: self._quiet
@@ -213,10 +215,12 @@ class Forming:
         roster = self._plan.roster
         leader = next(each for each in self._plan.leaders if is_joined(each.facts))
         sharer, member = roster.member(leader.node), roster.member(host.node)
-        assert sharer and member and invitation.certificate_key
+        assert sharer
+        assert member
+        key = secrets.token_hex(32)
         try:
             forget_etcd_member(leader, member.address)
-            config = sharing_config(sharer, api.state(_READY_WAIT_S).config, invitation.certificate_key)
+            config = sharing_config(sharer, api.state(_READY_WAIT_S).config, key)
             with closing(leader.transport):
                 leader.transport.run(
                     f"{step_library()}set -eu\n{shlex.join(['share_keys', encoded(config)])}"
@@ -224,7 +228,9 @@ class Forming:
         except GpuyardError as error:
             self._record(host.name, Outcome("failed", f"{leader.name} could not let it in: {error}"))
             return
-        self._run_one(host, self._plan.join_planner(host, invitation), self._quiet)
+        self._run_one(
+            host, self._plan.join_planner(host, replace(invitation, certificate_key=key)), self._quiet
+        )
 
     def _wait_until_ready(self, api: Api, hosts: Sequence[Host]) -> None:
         def late() -> list[Host]:
@@ -235,7 +241,8 @@ class Forming:
         if self._found.is_own and self._plan.roster.pod_network == "own" and not self._found.cluster:
             limit_s = self._draining.drain_options.wait_s
             self._say(
-                f"now install your network plugin, with the kubeconfig {kubeconfig.kubeconfig_path(self._plan.spec)}"
+                "now install your network plugin, "
+                f"with the kubeconfig {kubeconfig.kubeconfig_path(self._plan.spec)}"
             )
         self._say("waiting for the new nodes to be Ready")
         if not Retrier(limit_s, longest_pause_s=0.5).until(lambda: not late()):

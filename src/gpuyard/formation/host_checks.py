@@ -51,10 +51,16 @@ def host_problems(host: Host, roster: Roster, kubelet: Json, version: str) -> It
         or len(host.node) > _LONGEST_NAME
         or host.node.startswith("localhost")
     ):
-        yield f"its host name, {host.node}, can't be a node's; give it letters, digits and dashes with `hostnamectl`"
+        yield (
+            f"its host name, {host.node}, can't be a node's; "
+            "give it letters, digits and dashes with `hostnamectl`"
+        )
     if abs(offset_s := host.machine.clock_offset_s) > _CLOCK_LIMIT_S:
         side = "ahead of" if offset_s > 0 else "behind"
-        yield f"its clock is {abs(offset_s):.0f} s {side} this machine's; `timedatectl set-ntp true` on the wrong one"
+        yield (
+            f"its clock is {abs(offset_s):.0f} s {side} this machine's; "
+            "`timedatectl set-ntp true` on the wrong one"
+        )
     if not membership(host.facts):
         yield from _occupation_problems(host, member)
     yield from _resource_problems(host, member, kubelet, version)
@@ -83,13 +89,19 @@ def _occupation_problems(host: Host, member: Member | None) -> Iterator[str]:
 def _resource_problems(host: Host, member: Member | None, kubelet: Json, version: str) -> Iterator[str]:
     machine = host.machine
     if machine.swap and kubelet.get("failSwapOn", True):
-        yield f"it swaps to {listed(machine.swap)}, which the cluster's kubelets refuse; `swapoff -a`, and edit /etc/fstab"
+        yield (
+            f"it swaps to {listed(machine.swap)}, which the cluster's kubelets refuse; "
+            "`swapoff -a`, and edit /etc/fstab"
+        )
     if not machine.has_cgroup_v2 and kubelet.get(
         "failCgroupV1", parse_version(version) >= _FIRST_WITHOUT_CGROUP_V1
     ):
         yield "it has cgroup v1, which the kubelet refuses; boot it with systemd.unified_cgroup_hierarchy=1"
     if member and member.is_control_plane and machine.memory_mib < _CONTROL_PLANE_MIB:
-        yield f"it has {machine.memory_mib} MiB of memory, and a control plane needs {_CONTROL_PLANE_MIB}; choose another"
+        yield (
+            f"it has {machine.memory_mib} MiB of memory, and a control plane needs {_CONTROL_PLANE_MIB}; "
+            "choose another"
+        )
     thresholds = kubelet.get("evictionHard")
     threshold = str(thresholds.get("imagefs.available", "") if isinstance(thresholds, dict) else "15%")
     share = float(found[1]) / 100 if (found := re.fullmatch(r"([0-9]+(?:\.[0-9]+)?)%", threshold)) else 0
@@ -109,7 +121,10 @@ def _network_problems(host: Host, roster: Roster) -> Iterator[str]:
         if host.roster and getattr(host.roster, key) == subnet:
             continue
         if clash := next((each for each in routes if each.network.overlaps(IPv4Network(subnet))), None):
-            yield f"it reaches {clash.network} through {clash.device}, which overlaps {subnet}; set another kubernetes.{key}"
+            yield (
+                f"it reaches {clash.network} through {clash.device}, which overlaps {subnet}; "
+                f"set another kubernetes.{key}"
+            )
     if not any(map(_is_remote, host.machine.name_servers)):
         yield (
             "its resolv.conf names no server but itself, so the cluster's DNS would not start; "
@@ -133,6 +148,9 @@ def host_notes(host: Host, member: Member | None) -> Iterator[str]:
             ", which pods will not use" if machine.has_cgroup_v2 else ""
         )
     if machine.firewalls:
-        yield f"it runs {listed(machine.firewalls)}, which must let in all traffic from the other hosts and from pods"
+        yield (
+            f"it runs {listed(machine.firewalls)}, "
+            "which must let in all traffic from the other hosts and from pods"
+        )
     if member and member.is_control_plane and machine.cpus < 2:
         yield "a control plane is slow with one CPU"

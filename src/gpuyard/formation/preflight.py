@@ -53,7 +53,8 @@ def preflight(found: Situation, roster: Roster, bundle: Bundle, leavers: Sequenc
         findings.cluster += _own_cluster_problems(found, roster, version, leavers)
     elif found.cluster and not found.cluster.config and joining:
         findings.cluster.append(
-            f"kubeadm did not make that cluster, so {listed(host.name for host in joining[:5])} can't be joined to it; "
+            "kubeadm did not make that cluster, "
+            f"so {listed(host.name for host in joining[:5])} can't be joined to it; "
             "join them with its own installer, and run the command again"
         )
     findings.cluster += _fixed_settings(found, roster)
@@ -89,20 +90,29 @@ def _own_cluster_problems(
 ) -> Iterator[str]:
     settings = found.spec.kubernetes
     if kubeconfig.is_someone_elses(path := kubeconfig.kubeconfig_path(found.spec)):
-        yield f"{path} exists, and gpuyard did not write it; give another file as kubernetes.kubeconfig, or none"
+        yield (
+            f"{path} exists, and gpuyard did not write it; "
+            "give another file as kubernetes.kubeconfig, or none"
+        )
     staying = [host for host in found.leaders if host not in [each.host for each in leavers]]
     if found.earlier and any(map(found.is_member, found.hosts)) and not staying:
         names = listed(member.host for member in found.earlier.control_plane)
         yield (
-            f"of the cluster's control plane, {names}, no host is left that answers and is under control_plane; "
+            f"of the cluster's control plane, {names}, "
+            "no host is left that answers and is under control_plane; "
             "bring one back, or start anew with `gpuyard down`"
         )
     if roster.pod_network == "routes" and not share_a_link(roster.members):
-        yield 'its hosts are on several subnets, which routes can\'t join; set kubernetes.pod_network = "vxlan"'
+        yield (
+            'its hosts are on several subnets, which routes can\'t join; set kubernetes.pod_network = "vxlan"'
+        )
     if settings.virtual_ip:
         address = IPv4Address(settings.virtual_ip)
         if outside := [each for each in roster.control_plane if address not in IPv4Network(each.link)]:
-            yield f"virtual_ip is not in {outside[0].link}, the subnet of {outside[0].host}; choose one there, or use load_balancer"
+            yield (
+                f"virtual_ip is not in {outside[0].link}, the subnet of {outside[0].host}; "
+                "choose one there, or use load_balancer"
+            )
     if found.candidates and all(_repels_pods(host) for host in found.candidates) and not found.unread:
         yield "every host has a taint, so DNS could run nowhere; leave one pool without"
     if found.cluster and found.cluster.version and found.cluster.version != version:
@@ -116,12 +126,20 @@ def _repels_pods(host: Host) -> bool:
 def _upgrade_problems(found: Situation, running: str, wanted: str) -> Iterator[str]:
     old, new = parse_version(running), parse_version(wanted)
     if new < old:
-        yield f'it runs Kubernetes {running}, and can\'t go back to {wanted}; set kubernetes.version = "{running}"'
+        yield (
+            f"it runs Kubernetes {running}, and can't go back to {wanted}; "
+            f'set kubernetes.version = "{running}"'
+        )
     elif new[:2] > (old[0], old[1] + 1):
-        yield f"it runs Kubernetes {running}, and takes one minor step at a time; go to {old[0]}.{old[1] + 1} first"
+        yield (
+            f"it runs Kubernetes {running}, and takes one minor step at a time; "
+            f"go to {old[0]}.{old[1] + 1} first"
+        )
     elif found.unread:
         names = listed(target.name for target in [*found.unread][:5])
-        yield f"an upgrade needs every host, and {names} can't be read; mend that, or take them out of the spec"
+        yield (
+            f"an upgrade needs every host, and {names} can't be read; mend that, or take them out of the spec"
+        )
 
 
 def _fixed_settings(found: Situation, roster: Roster) -> Iterator[str]:

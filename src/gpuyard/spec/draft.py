@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import tomlkit
 
@@ -45,8 +46,8 @@ def draft_spec(name: str, hosts: Mapping[str, list[Gpu]], ssh: Ssh) -> str:
             or ['# user = "admin"  # root, or one with sudo']
         ),
         "",
-        "# [kubernetes]  # if the hosts are nodes, so that they are drained before a reboot",
-        '# kubeconfig = "~/.kube/config"',
+        "[kubernetes]  # `gpuyard up` adds a control plane here, unless the hosts have a cluster",
+        '# kubeconfig = "~/.kube/config"  # of a cluster that the hosts are in, or are to join',
     ]
     taken: Counter[str] = Counter()
     for shape, members in pools.items():
@@ -54,6 +55,18 @@ def draft_spec(name: str, hosts: Mapping[str, list[Gpu]], ssh: Ssh) -> str:
         taken[stem] += 1
         lines += ["", *_pool(stem if taken[stem] == 1 else f"{stem}_{taken[stem]}", shape, members)]
     return "\n".join(lines) + "\n"
+
+
+def with_kubernetes(text: str, settings: Mapping[str, object]) -> str:
+    """Return a spec's text with these keys set under [kubernetes]. Its comments and layout stay."""
+    document = tomlkit.parse(text.replace("\r\n", "\n"))
+    if "kubernetes" in document:
+        table: Any = document["kubernetes"]
+        for key, value in settings.items():
+            table[key] = value
+    else:
+        document["kubernetes"] = settings
+    return tomlkit.dumps(document).replace("\n", "\r\n" if "\r\n" in text else "\n")
 
 
 def _setting(key: str, value: object) -> str:
@@ -84,7 +97,7 @@ def _use(gpus: list[Gpu]) -> Use:
 def _pool(name: str, shape: _Shape, hosts: list[str]) -> list[str]:
     lines = [f"[pools.{name}]", _setting("hosts", hosts)]
     if not shape.count:
-        return ["# These hosts have no GPU, and are left alone.", *lines]
+        return ["# These hosts have no GPU, and are left alone unless they join a cluster.", *lines]
     models = shape.models if all(shape.models) else ()
     kinds = [find_kind(model) for model in models]
     if models:

@@ -118,7 +118,7 @@ def _config_changes(
 
 
 def _with_cri_enabled(file: ConfigFile) -> str | None:
-    """Return the file's text without the CRI plugin among the disabled ones, where Docker's package puts it."""
+    """Return the file's text with the CRI plugin no longer disabled, as Docker's package has it."""
     disabled = file.data.get("disabled_plugins", [])
     kept = [name for name in disabled if name not in (*CRI_TABLES.values(), _IMAGES_TABLE)]
     if kept == disabled:

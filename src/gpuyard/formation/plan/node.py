@@ -26,7 +26,8 @@ StartLimitIntervalSec=0
 
 [Service]
 EnvironmentFile=-/var/lib/kubelet/kubeadm-flags.env
-ExecStart=/usr/local/bin/kubelet --config=/var/lib/kubelet/config.yaml --kubeconfig=/etc/kubernetes/kubelet.conf \\
+ExecStart=/usr/local/bin/kubelet --config=/var/lib/kubelet/config.yaml \\
+  --kubeconfig=/etc/kubernetes/kubelet.conf \\
   --bootstrap-kubeconfig=/etc/kubernetes/bootstrap-kubelet.conf $KUBELET_KUBEADM_ARGS
 Restart=always
 RestartSec=2
@@ -85,7 +86,7 @@ def _plan_programs(draft: PlanDraft, node: NodeContext) -> None:
 
 
 def plan_images(draft: PlanDraft, bundle: Bundle, names: Sequence[str]) -> None:
-    """Load and pin the images. Those that were loaded before and are not named become the kubelet's to delete."""
+    """Load and pin the images. Earlier ones that are not named become the kubelet's to delete."""
     loaded = [row[0] for row in draft.facts.rows("images")]
     architecture = draft.facts.architecture or ""
     uploads = {name: image_upload(bundle, name, architecture) for name in names if name not in loaded}

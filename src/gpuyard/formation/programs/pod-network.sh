@@ -15,7 +15,7 @@ find_self() {
   addresses=$(ip -o -4 address)
   hosts | while read -r address range; do
     case $addresses in *" inet $address/"*)
-      printf '%s\n' "$addresses" | grep -F " inet $address/" | { read -r _ device _; echo "$address $range $device"; } ;;
+      printf '%s\n' "$addresses" | grep -F " inet $address/" | { read -r _ link _; echo "$address $range $link"; } ;;
     esac
   done
 }
@@ -117,7 +117,7 @@ remove() {
   set +e
   exec 2> /dev/null
   ip route flush proto "$PROTOCOL"
-  for link in "$BRIDGE" "$TUNNEL"; do ip link delete "$link"; done
+  for each in "$BRIDGE" "$TUNNEL"; do ip link delete "$each"; done
   nft delete table ip gpuyard
   for side in -s -d; do iptables -w -D FORWARD "$side" "$pods" -j ACCEPT; done
   rm -rf "$CNI_CONFIG" /run/gpuyard/pod-addresses

@@ -1,0 +1,73 @@
+"""`gpuyard up` and `gpuyard down`."""
+
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from gpuyard.cli.apply import refuse_pretend_hardware
+from gpuyard.cli.change_options import ChangeOptions, with_change_options
+from gpuyard.cli.host_options import load_spec
+from gpuyard.cli.plan_status import always_json
+from gpuyard.cli.spec import SshConfig
+from gpuyard.common.errors import RefusedError
+
+_BundleFile = Annotated[
+    Path | None,
+    typer.Option(
+        "--bundle", metavar="F", help="Take everything from this file, which `gpuyard bundle` makes."
+    ),
+]
+_WHOLE_CLUSTER = ("pools", "hosts", "kubeconfig")
+
+
+@always_json
+@partial(with_change_options, without=("spec_file", *_WHOLE_CLUSTER))
+def up(
+    options: ChangeOptions,
+    words: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[SPEC | HOST...]",
+            help="A spec, or hosts such as admin@gpu[01-16].",
+            show_default="cluster.toml",
+        ),
+    ] = None,
+    bundle: _BundleFile = None,
+    ssh_config: SshConfig = None,
+) -> None:
+    """Make hosts a cluster that takes jobs: prepare them, form Kubernetes, start the queue, and log in to it.
+
+    It shows the plan and asks once. Run it again to go on after an interruption, or after changing the spec.
+
+    Example: gpuyard up 'admin@gpu[01-16]'
+    """
+    from gpuyard.cli.up_spec import completed_spec, spec_for
+
+    refuse_pretend_hardware()
+    options = replace(options, spec_file=spec_for(words or [], ssh_config))
+    spec = load_spec(options.spec_file)
+    if spec.platform != "hosts":
+        raise RefusedError(f"on {spec.platform}, use `gpuyard apply`")
+    from gpuyard.cli.host_cluster import bring_up
+
+    spec, save = completed_spec(options.spec_file, spec, bundle)
+    bring_up(spec, options, bundle, once_agreed=save)
+
+
+@always_json
+@partial(with_change_options, without=(*_WHOLE_CLUSTER, "reboot", "boot_wait"))
+def down(options: ChangeOptions, bundle: _BundleFile = None) -> None:
+    """Take down the cluster that `up` made. The hosts keep their drivers, and `up` works on them again.
+
+    Example: gpuyard down cluster.toml
+    """
+    refuse_pretend_hardware()
+    spec = load_spec(options.spec_file)
+    if spec.platform != "hosts":
+        raise RefusedError(f"on {spec.platform}, use `gpuyard apply --prune`")
+    from gpuyard.cli.host_cluster import take_down
+
+    take_down(spec, options, bundle)
