@@ -1,6 +1,6 @@
 """The options that `gpuyard apply` and `gpuyard undo` share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import wraps
 from inspect import Signature, signature
@@ -44,9 +44,10 @@ class ChangeOptions:
     as_json: AsJson = False
 
 
-def with_change_options(command: Callable[..., None]) -> Callable[..., None]:
+def with_change_options(command: Callable[..., None], without: Collection[str] = ()) -> Callable[..., None]:
     """Give a command these options in place of its first parameter. Typer has no way to share options."""
-    shared, (_, *own) = signature(ChangeOptions).parameters, signature(command).parameters.values()
+    shared = {name: each for name, each in signature(ChangeOptions).parameters.items() if name not in without}
+    _, *own = signature(command).parameters.values()
 
     @wraps(command)
     def whole(**given: Any) -> None:

@@ -47,6 +47,8 @@ _COMMANDS = {
     "users": "users.users",
     "backup": "backups.backup",
     "restore": "backups.restore",
+    "up": "up.up",
+    "down": "up.down",
     "init": "spec.init",
     "check": "spec.check",
     "schema": "spec.schema",
