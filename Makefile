@@ -10,11 +10,18 @@ PREPARE := $(BIN)/python -m tests.tools.prepare
 # The tests start gpuyard a thousand times.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-vm test-tools system-packages system-packages-vm bench lint
+.PHONY: demo demo-cluster demo-cluster-down test test-slow test-vm test-tools system-packages system-packages-vm bench lint
 .PHONY: dist wheel image proto schemas reference lock lock-conda
 
 demo: .venv/.runtime
 	$(BIN)/gpuyard demo
+
+# KEEP=1 leaves the cluster running.
+demo-cluster: .venv/.runtime
+	$(BIN)/python -m tests.cluster.demo $(if $(filter-out 0,$(KEEP)),--keep)
+
+demo-cluster-down: .venv/.runtime
+	$(BIN)/python -m tests.cluster.demo --down
 
 # Many tests wait, so a third worker keeps two cores busy.
 test:
@@ -23,6 +30,7 @@ test:
 
 test-slow: .venv/.dev test-tools
 	$(PREPARE) ranks
+	$(PREPARE) older-kubernetes
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m slow $(PYTEST_ARGS)
 
 test-vm: .venv/.dev

@@ -88,16 +88,16 @@ class Upstream:
         registries = dict.fromkeys(("docker.io", "registry.k8s.io"), self.url)
         return {"kubernetes": self.url, "github": self.url, "helm": self.url, "registries": registries}
 
-    def publish_programs(self, contents):
+    def publish_programs(self, contents, read=program_text, architectures=GO_ARCHITECTURES):
         """At the paths that the makers' own instructions give. Returns the checksums that gpuyard pins."""
         pinned = {"containerd": {}, "runc": {}, "cni_plugins": {}}
-        for architecture, machine in GO_ARCHITECTURES.items():
+        for architecture, machine in ((each, GO_ARCHITECTURES[each]) for each in architectures):
 
             def archive(folder, *names, machine=machine):
-                return gzip.compress(tar_of({folder + name: program_text(name, machine) for name in names}))
+                return gzip.compress(tar_of({folder + name: read(name, machine) for name in names}), 0)
 
             signed = {
-                f"/release/v{contents.kubernetes}/bin/linux/{machine}/{name}": program_text(name, machine)
+                f"/release/v{contents.kubernetes}/bin/linux/{machine}/{name}": read(name, machine)
                 for name in KUBERNETES_PROGRAMS
             }
             signed[f"/helm-v{contents.helm}-linux-{machine}.tar.gz"] = archive(f"linux-{machine}/", "helm")
@@ -107,7 +107,7 @@ class Upstream:
                     f"containerd-static-{contents.containerd}-linux-{machine}.tar.gz",
                     archive("bin/", "containerd", "containerd-shim-runc-v2", "ctr"),
                 ),
-                ("runc", "opencontainers/runc"): (f"runc.{machine}", program_text("runc", machine)),
+                ("runc", "opencontainers/runc"): (f"runc.{machine}", read("runc", machine)),
                 ("cni_plugins", "containernetworking/plugins"): (
                     f"cni-plugins-linux-{machine}-v{contents.cni_plugins}.tgz",
                     archive("./", *CNI_PLUGINS),
@@ -144,3 +144,17 @@ class Upstream:
             variants.append({**entry, "platform": platform})
         index = self.files[manifests + tag] = json.dumps({"schemaVersion": 2, "manifests": variants}).encode()
         return add(f"{manifests}sha256:", "", index)["digest"]
+
+    def publish_archive(self, repository, tag, path):
+        """The one image of an OCI archive, with no list of platforms. Returns its digest."""
+        with tarfile.open(path) as archive:
+            (entry,) = json.load(archive.extractfile("index.json"))["manifests"]
+            for member in archive:
+                self.files[member.name.replace("blobs/sha256", "/storage")] = archive.extractfile(
+                    member
+                ).read()
+        for version in (tag, entry["digest"]):
+            self.files[f"/v2/{repository}/manifests/{version}"] = self.files[
+                f"/storage/{entry['digest'][7:]}"
+            ]
+        return entry["digest"]

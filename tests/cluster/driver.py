@@ -46,9 +46,9 @@ def toolkit_files():
 
 
 def build_driver_packages(folder):
-    """With empty packages in place of those that would build the module."""
+    """With empty packages in place of those that would build the module, and newer than those."""
     trigger = {"DEBIAN/triggers": "activate-noawait ldconfig\n"}
     build_package(folder, "nvidia-open", f"{VERSION}-1", driver_files() | trigger)
-    build_package(folder, "nvidia-container-toolkit", "1.18.0-1", toolkit_files())
+    build_package(folder, "nvidia-container-toolkit", "1.19.0-1", toolkit_files())
     for name in ("dkms", "gcc", "make", f"linux-headers-{KERNEL}".lower(), "linux-headers-amd64"):
-        build_package(folder, name, "1.0")
+        build_package(folder, name, "99:1.0")

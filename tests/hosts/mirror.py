@@ -107,15 +107,21 @@ class Mirror:
         for name in ("dkms", "gcc", "make", f"linux-headers-{KERNEL}".lower(), "linux-headers-amd64"):
             build_package(debian, name, "1.0")
         for each in (cuda, toolkit, debian):
-            (each / "Packages").write_bytes(self._run("apt-ftparchive", "packages", ".", cwd=each))
-            release = self._run("apt-ftparchive", "release", ".", cwd=each)
-            (each / "InRelease").write_bytes(self._run(*self._gpg, "--clearsign", input=release))
-        self._run("gpgconf", "--homedir", folder / ".gpg", "--kill", "all")
+            self.index(each)
+            self.sign(each)
         self.server = ThreadingHTTPServer(("127.0.0.1", 0), partial(_Handler, directory=folder))
         self.server.before_answering = lambda path: None
         threading.Thread(target=self.server.serve_forever, daemon=True).start()
         self.address = f"127.0.0.1:{self.server.server_port}"
         self.url = f"http://team:{PASSWORD.replace('@', '%40')}@{self.address}"
+
+    def index(self, folder):
+        (folder / "Packages").write_bytes(self._run("apt-ftparchive", "packages", ".", cwd=folder))
+
+    def sign(self, folder):
+        release = self._run("apt-ftparchive", "release", ".", cwd=folder)
+        (folder / "InRelease").write_bytes(self._run(*self._gpg, "--clearsign", input=release))
+        self._run("gpgconf", "--homedir", self.folder / ".gpg", "--kill", "all")
 
     def _run(self, *command, **options):
         return subprocess.run(command, check=True, capture_output=True, **options).stdout

@@ -9,6 +9,8 @@ import tarfile
 import zlib
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 from typing import IO
 from urllib.parse import quote
@@ -99,6 +101,13 @@ def write_bundle(
             add_bytes(archive, name, text)
         for name, file in files.items():
             add_file(archive, name, file, _mode(name))
+
+
+def is_bundle(path: Path) -> bool:
+    """Say whether a file begins as `write_bundle` begins one."""
+    with suppress(OSError, tarfile.TarError), tarfile.open(path, "r:") as archive:
+        return [entry.name for entry in islice(archive, 2)] == [MANIFEST, _MANIFEST_CHECKSUM]
+    return False
 
 
 def open_bundle(path: Path) -> StoredBundle:

@@ -1,5 +1,6 @@
 """The parts of a cluster as their makers publish them, fetched at their first use and kept in the cache."""
 
+import hashlib
 import posixpath
 import shutil
 import tarfile
@@ -21,7 +22,7 @@ from gpuyard.bundle.contents import (
     Say,
 )
 from gpuyard.bundle.download import download, published_checksum
-from gpuyard.bundle.oci import write_image
+from gpuyard.bundle.oci import Image, write_image
 from gpuyard.bundle.own_images import BASE_IMAGE, OwnImages
 from gpuyard.bundle.registry import Reference, pull_image
 from gpuyard.common.errors import GpuyardError, RefusedError
@@ -118,7 +119,14 @@ class UpstreamBundle(Bundle):
             else:
                 write_image(file, name, self._pull(name, architecture))
 
-        return cached(f"images/{architecture}/{quote(name, safe='')}.tar", write)
+        # A user's tag may have moved since it was last pulled.
+        state = _digest_of(self._pull(name, architecture)) if name in self.contents.extra_images else ""
+        return cached(f"images/{architecture}/{quote(name, safe='')}{state}.tar", write)
+
+
+def _digest_of(image: Image) -> str:
+    parts = [image.settings, [layer.digest for layer in image.layers]]
+    return f"-{hashlib.sha256(repr(parts).encode()).hexdigest()[:16]}"
 
 
 def _copy(source: Path, member: str | None, target: Path) -> None:

@@ -35,6 +35,10 @@ class Repository:
         return f"{self.public_root}/{self.folder}"
 
     @property
+    def key_url(self) -> str:
+        return f"{self.root.rstrip('/')}/{self.key}"
+
+    @property
     def credentials(self) -> tuple[str, str]:
         parts = urlsplit(self.root)
         return unquote(parts.username or ""), unquote(parts.password or "")

@@ -9,6 +9,8 @@ from gpuyard.hosts.plan.package_managers import ConfigFiles, Preference, Reposit
 from gpuyard.hosts.plan.steps import PlanDraft, Step
 from gpuyard.hosts.survey import redaction
 
+NON_FREE = "non-free"
+
 _DEBIAN_COMPONENTS = ("contrib", "non-free", "non-free-firmware")
 # From this ROCm on, the libdrm that it needs is in a repository of its own.
 _GRAPHICS_APART_FROM = (7,)
@@ -48,11 +50,12 @@ def add_amd(draft: PlanDraft, amdgpu: str | None, rocm: str) -> None:
 
 
 def _add(draft: PlanDraft, title: str, repository: Repository, pin: ConfigFiles) -> None:
+    draft.plan.repositories.append(repository)
     if _is_configured(draft, repository.url):
         return
     files = tuple(draft.file(*each) for each in draft.packages.repository_files(repository) + pin)
     keyring = draft.packages.keyring(repository)
-    calls = (("fetch_key", f"{repository.root.rstrip('/')}/{repository.key}", keyring),) if keyring else ()
+    calls = (("fetch_key", repository.key_url, keyring),) if keyring else ()
     reason = f"packages come from {repository.url}"
     step = Step(repository.name, f"Add {title}", reason, files, calls, rolls_back=True)
     draft.add(step, needed=keyring is not None and not draft.facts.exists(keyring))
@@ -78,7 +81,7 @@ def add_non_free(draft: PlanDraft) -> None:
             has_stanzas = path.endswith(".sources")
             change = draft.file(path, (_extend_stanzas if has_stanzas else _extend_lines)(text, draft.system))
             files.append(replace(change, shown=redaction.apt_stanzas if has_stanzas else redaction.apt_lines))
-    draft.add(Step("non-free", "Enable Debian's non-free packages", "the driver is among them", tuple(files)))
+    draft.add(Step(NON_FREE, "Enable Debian's non-free packages", "the driver is among them", tuple(files)))
 
 
 def _is_debian(uris: str, suites: str, components: str, system: System) -> bool:
