@@ -8,6 +8,7 @@ from gpuyard.bundle.apt_download import PackageRequest, check_apt, download_pack
 from gpuyard.bundle.contents import HostKind, PackageSets, Say
 from gpuyard.bundle.download import download
 from gpuyard.bundle.packages import INSTALLER_PREFIX, write_package_set
+from gpuyard.common.text import redacted
 from gpuyard.hosts.plan.bundled import kind_of, planned_installers
 from gpuyard.hosts.plan.package_managers import PACKAGE_MANAGERS
 from gpuyard.hosts.plan.steps import HostPlan
@@ -36,7 +37,7 @@ def gather_packages(
             say(f"Gathering for {kind.system} on {kind.architecture}: {' '.join(request.words)}")
             download_packages(request, archive_url, folder)
         for checksum, url in installers[kind].items():
-            say(f"Gathering {url}")
+            say(f"Gathering {redacted(url)}")
             shutil.copyfile(download(url, checksum), folder / f"{INSTALLER_PREFIX}{checksum}")
         sets[kind] = scratch / f"{folder.name}.tar"
         write_package_set(folder, sets[kind])
