@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from gpuyard.hosts.apply.dry_run import planned_packages
+from gpuyard.hosts.apply.dry_run import triable_packages
 from gpuyard.hosts.doctor.chain import examine_log
 from tests.hosts.test_plan_containers import BARE, with_secure_boot
 from tests.support.requirements import require_program
@@ -130,12 +130,12 @@ def test_apt_takes_nvidias_r580_and_not_ubuntus_newer_one_of_the_same_name(surve
 def test_the_dry_run_tries_every_package_with_the_fabric_manager_at_the_new_drivers_version(surveyed):
     host = surveyed().with_driver("570.86.15")
     host.pci("0000:05:00.0", "10de:22a3", "0680")
-    tried = planned_packages(host.plan("driver.branch = 620").steps, host.facts())
+    tried = triable_packages(host.plan("driver.branch = 620").steps, host.facts())
     assert tried == [
         *("dkms", f"linux-headers-{host.kernel}", "gcc", "make", "nvidia-open=620.*"),
         *("nvidia-fabricmanager=620.*", "libnvidia-nscq=620.*", "nvidia-container-toolkit"),
     ]
-    assert planned_packages(host.plan(BARE).steps, host.facts())[0] == "nvidia-fabricmanager-570=570.86.15*"
+    assert triable_packages(host.plan(BARE).steps, host.facts())[0] == "nvidia-fabricmanager-570=570.86.15*"
 
 
 def test_persistence_mode_is_turned_on_now_and_at_each_boot(surveyed):

@@ -22,6 +22,7 @@ for module in pkgutil.walk_packages(gpuyard.__path__, "gpuyard."):
     if not module.name.endswith("__main__"):
         importlib.import_module(module.name)
 """
+PRINT_IMAGE_NAME = "from gpuyard.bundle.own_images import OwnImages; print(OwnImages('', None).gpuyard_name)"
 
 pytestmark = pytest.mark.timeout(900)
 
@@ -62,6 +63,10 @@ def test_the_wheel_with_the_locked_dependencies(wheel, tmp_path):
     call(*pip, "install", "--no-compile", "--no-deps", "--no-index", wheel)
     call(*pip, "check")
     call(venv / "bin/python", "-c", "import gpuyard.agent.loop", cwd=tmp_path)
+    names = {
+        call(each, "-c", PRINT_IMAGE_NAME, cwd=tmp_path) for each in (venv / "bin/python", sys.executable)
+    }
+    assert len(names) == 1, "the wheel and the clone give different images"
     assert_runs_the_main_job(venv)
 
 

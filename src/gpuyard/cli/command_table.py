@@ -57,6 +57,7 @@ _COMMANDS = {
     "render": "render.render",
     "plan": "plan.plan",
     "apply": "apply.apply",
+    "bundle": "bundle.bundle",
     "undo": "apply.undo",
     "doctor": "doctor.doctor",
     "verify": "doctor.verify",

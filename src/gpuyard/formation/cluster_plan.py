@@ -26,6 +26,7 @@ from gpuyard.formation.situation import (
     try_network,
     wanted_roster,
 )
+from gpuyard.hosts.plan.bundled import from_bundle
 from gpuyard.hosts.plan.host import plan_host
 from gpuyard.hosts.plan.steps import HostPlan, PlanDraft, Planner
 from gpuyard.hosts.survey.facts import Facts
@@ -100,7 +101,7 @@ class ClusterPlan:
                     part(draft)
             except GpuyardError as error:
                 return HostPlan(refusals=[str(error)])
-            return draft.plan
+            return from_bundle(draft.plan, facts, self.bundle.packages)
 
         return plan
 
@@ -110,7 +111,7 @@ class ClusterPlan:
 
     def preparing_planner(self, host: Host) -> Planner:
         part = self._node_part(host)
-        return lambda facts: plan_host(facts, host.context, part)
+        return lambda facts: from_bundle(plan_host(facts, host.context, part), facts, self.bundle.packages)
 
     def init_planner(self, host: Host) -> Planner:
         node, settings = self._node(host), self.spec.kubernetes

@@ -12,7 +12,7 @@ from typing import Literal
 
 from gpuyard.common.errors import GpuyardError, HostError, HostLostError, RefusedError
 from gpuyard.common.text import listed
-from gpuyard.hosts.apply.dry_run import dry_run, planned_packages
+from gpuyard.hosts.apply.dry_run import dry_run, triable_packages
 from gpuyard.hosts.apply.maintenance import BootTimeoutError, DrainOptions, HostMaintenance
 from gpuyard.hosts.apply.step_scripts import step_script, undo_script
 from gpuyard.hosts.journal import CLUSTER_SETTINGS, StepRecord
@@ -175,7 +175,7 @@ class HostRun:
         self.facts = Facts(survey_host(self._transport, self.context.pool.runtime.config))
 
     def _try_packages(self) -> None:
-        if packages := set(planned_packages(self.plan.steps, self.facts)) - self._tried_packages:
+        if packages := set(triable_packages(self.plan.steps, self.facts)) - self._tried_packages:
             self._tried_packages |= packages
             self._say("trying the installation without changing anything")
             shell = partial(self._transport.run, timeout_s=_STEP_TIMEOUT_S)

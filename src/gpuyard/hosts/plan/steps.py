@@ -9,7 +9,7 @@ from gpuyard.catalog.systems import System
 from gpuyard.common.text import redacted
 from gpuyard.hosts.journal import Undo
 from gpuyard.hosts.plan.context import PoolContext
-from gpuyard.hosts.plan.package_managers import PACKAGE_MANAGERS
+from gpuyard.hosts.plan.package_managers import PACKAGE_MANAGERS, Repository
 from gpuyard.hosts.scripts import BOOT_CALLS, Call
 from gpuyard.hosts.survey.facts import Facts
 from gpuyard.hosts.survey.holders import GPU_NODES
@@ -76,6 +76,8 @@ class Step:
     """It is only a preview, and is planned again once the steps before it have taken effect."""
     uploads: tuple[Upload, ...] = ()
     """They are on the host before its calls run."""
+    package_index: str | None = field(default=None, compare=False, repr=False)
+    """If its packages come from a bundle, apt's index of them."""
     is_for_cluster: bool = False
     """It makes the host a node, so `down` takes it back, and `undo` does not."""
     entry: str | None = None
@@ -103,6 +105,8 @@ class HostPlan:
     """With any of these, nothing is changed."""
     reboot_due: list[str] = field(default_factory=list)
     """Why earlier steps still wait for a reboot."""
+    repositories: list[Repository] = field(default_factory=list)
+    """The vendors' repositories that its packages come from, whether or not the host has them yet."""
 
     @property
     def needs_reboot(self) -> bool:

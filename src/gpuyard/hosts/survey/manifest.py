@@ -58,6 +58,7 @@ LINKS = (f"{PCI_DEVICES}/*/*-*-*-*-*/mdev_type", f"{PCI_DEVICES}/*/*-*-*-*-*/iom
 FOLDERS = ("sys/firmware/acpi/tables", "run/systemd/system", "dev/char", "var/lib/kubelet/device-plugins")
 # Entries of which only the presence matters.
 NODES = (
+    f"{paths.BUNDLED_PACKAGES[1:]}/*/Packages",
     *("sys/firmware/acpi/tables/DMAR", "sys/firmware/acpi/tables/IVRS", "etc/default/grub"),
     *("dev/char/195:*", "etc/apt/keyrings/gpuyard-*", KUBELET_SOCKETS),
     *(f"{paths.JOURNAL[1:]}/*/done", paths.MAINTENANCE[1:], "opt/cni/bin/*"),
