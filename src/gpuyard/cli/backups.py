@@ -1,4 +1,4 @@
-"""`gpuyard backup` and `gpuyard restore`."""
+"""`gpuyard backup`, `gpuyard restore` and `gpuyard move-database`."""
 
 import shutil
 import sys
@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 
 from gpuyard.cli.console import say
+from gpuyard.cli.server import database_url
 from gpuyard.common.errors import RefusedError
 from gpuyard.common.files import replace_file
 from gpuyard.common.text import counted
@@ -74,6 +75,29 @@ def restore(
         say("only the tokens that are valid here now stay valid; --keep-tokens accepts the backup's too")
     if held:
         say(f"{counted(held, 'unfinished job')} may have run since, so will be held; see `qrls -u '*'`")
+
+
+def move_database(
+    url: Annotated[
+        str, typer.Argument(help="An empty PostgreSQL database. Give its password in PGPASSWORD.")
+    ],
+) -> None:
+    """Move the job database from SQLite to PostgreSQL, with the server stopped. Running jobs go on.
+
+    Example: gpuyard move-database postgresql://gpuyard@db.example.com/gpuyard
+    """
+    from gpuyard.batch.config.server import load_config
+    from gpuyard.batch.storage.moving import move_to_postgresql, moved_file
+    from gpuyard.server.listeners import lock_home
+
+    home, url = Home.find(), database_url(url, "URL")
+    with lock_home(home):
+        count = move_to_postgresql(home, url, load_config(home.config).copy_output_mib)
+    if count is None:
+        say(f"this server uses {url} already")
+    else:
+        say(f"{url} has {counted(count, 'job')}, and this server uses it from now on")
+        say(f"delete {moved_file(home)} once all is well, since it holds the environments of jobs")
 
 
 def _restore_config(home: Home, config: bytes) -> None:

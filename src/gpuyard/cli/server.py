@@ -14,6 +14,7 @@ from gpuyard.cli.connect import connect
 from gpuyard.cli.console import log_to_stderr, say, say_if_pretend
 from gpuyard.client.connection import stop_server
 from gpuyard.client.embedded import READY
+from gpuyard.common.database_urls import DATABASE_VARIABLE, checked_url
 from gpuyard.common.environment import pretend_source
 from gpuyard.common.labels import DNS_NAME
 from gpuyard.jobs.home import SHARED_CONFIG, Home
@@ -57,6 +58,14 @@ def serve(
             metavar="NAME", help="On a cluster, where the pods go.", show_default="the kubeconfig's"
         ),
     ] = None,
+    database: Annotated[
+        str | None,
+        typer.Option(
+            metavar="URL",
+            envvar=DATABASE_VARIABLE,
+            help="Keep the queue in PostgreSQL, from now on. On a cluster, a second server is then a standby.",
+        ),
+    ] = None,
     unit: Annotated[
         bool, typer.Option("--print-unit", help="Print the systemd unit for --system, and end.")
     ] = False,
@@ -84,8 +93,9 @@ def serve(
         cluster = {}
     if namespace and not re.fullmatch(DNS_NAME, namespace):
         raise typer.BadParameter("give lower-case letters, digits and dashes", param_hint="--namespace")
+    url = database_url(database, "--database") if database else None
     if unit:
-        _print_unit(cluster)
+        _print_unit(cluster | {"database": url})
         return
     from gpuyard.server import main as server
     from gpuyard.server.runner_choice import RunnerOptions
@@ -102,8 +112,15 @@ def serve(
     log_to_stderr()
     tls = (tls_cert, tls_key) if tls_cert else None
     server.serve(
-        server.Options(home, RunnerOptions(pretend, slots, cluster, on_demand), address, tls), on_ready
+        server.Options(home, RunnerOptions(pretend, slots, cluster, on_demand), address, tls, url), on_ready
     )
+
+
+def database_url(text: str, option: str) -> str:
+    try:
+        return checked_url(text)
+    except ValueError as error:
+        raise typer.BadParameter(str(error), param_hint=option) from None
 
 
 def _print_unit(options: Mapping[str, str | None]) -> None:

@@ -6,38 +6,37 @@ import logging
 import os
 import resource
 import signal
-import socket
-import ssl
 import time
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-import uvicorn
-
-from gpuyard.batch.config.server import Config, load_config
+from gpuyard.batch.config.server import load_config
 from gpuyard.batch.dispatcher import Dispatcher
-from gpuyard.batch.storage.backups import restore_file, restore_rows
+from gpuyard.batch.housekeeping import keep_house
+from gpuyard.batch.storage.backups import restore_file
 from gpuyard.batch.storage.database import address_of
 from gpuyard.batch.storage.jobs import Store
-from gpuyard.batch.streams import JobStreams
 from gpuyard.common.background import start_background
 from gpuyard.common.errors import GpuyardError
 from gpuyard.common.text import counted
 from gpuyard.jobs.home import Home
-from gpuyard.scheduler.policy import DAY_S, HOUR_S
 from gpuyard.server.app import create_app
 from gpuyard.server.app_state import AppState
 from gpuyard.server.auth import AuthMiddleware
+from gpuyard.server.backup_schedule import BackupSchedule
+from gpuyard.server.http_servers import HttpServers, Listeners
 from gpuyard.server.listeners import claim_home, listen_on_tcp, tls_context
-from gpuyard.server.protocol import Connection
 from gpuyard.server.runner_choice import OpenQueue, RunnerOptions, open_queue
 from gpuyard.server.user_resolver import UserResolver
 
+if TYPE_CHECKING:
+    from gpuyard.server.standby import Leader
+
 log = logging.getLogger(__name__)
 
-Listeners = dict[socket.socket, ssl.SSLContext | None]
 _LAST_NOTICES_S = 3
 
 
@@ -48,6 +47,8 @@ class Options:
     listen: tuple[str, int] | None
     tls: tuple[Path, Path | None] | None
     """A certificate and its key."""
+    database: str | None = None
+    """PostgreSQL's address. Without one, the server uses what its home has used."""
 
 
 def serve(options: Options, on_ready: Callable[[], None]) -> None:
@@ -61,60 +62,68 @@ def serve(options: Options, on_ready: Callable[[], None]) -> None:
         listeners: Listeners = {stack.enter_context(claim_home(options.home)): None}
         if options.listen:
             listeners[stack.enter_context(listen_on_tcp(*options.listen, has_tls=bool(tls)))] = tls
-        config = load_config(options.home.config)
-        if options.home.restored.exists() and not address_of(options.home.database):
-            restore_file(options.home)
-        store = stack.enter_context(closing(Store(options.home.database)))
-        if options.home.restored.exists():
-            restore_rows(options.home, store.database)
-        asyncio.run(_run(options, config, store, listeners, on_ready))
-
-
-class _Server(uvicorn.Server):
-    def __init__(self, app: AuthMiddleware, tls: ssl.SSLContext | None) -> None:
-        config = uvicorn.Config(
-            app,
-            http=Connection,
-            ws="none",
-            lifespan="off",
-            proxy_headers=False,
-            log_config=None,
-            log_level="warning",
-            access_log=False,
-            timeout_graceful_shutdown=5,
-        )
-        config.load()
-        config.ssl = tls
-        super().__init__(config)
-
-    @contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        # uvicorn's own handlers would leave long polls waiting, and end the process by the signal.
-        yield
-
-
-async def _run(
-    options: Options, config: Config, store: Store, listeners: Listeners, on_ready: Callable[[], None]
-) -> None:
-    async with open_queue(options.home, store, config, options.runner) as queue:
-        await _serve(options, queue, listeners, on_ready)
+        _link_config(options.home)
+        # A mistake must show now, and not when a standby is needed.
+        load_config(options.home.config)
+        store, leader = _open_store(options, listeners)
+        if store:
+            stack.callback((leader or store).close)
+            with asyncio.Runner(loop_factory=leader.new_loop if leader else None) as runner:
+                runner.run(_run(options, store, leader, listeners, on_ready))
     log.info("stopped")
 
 
+def _link_config(home: Home) -> None:
+    """In a pod the settings are elsewhere, and `gpuyard backup` looks for them in the home."""
+    if not home.is_system and not os.path.lexists(link := home.path / "config.toml") and link != home.config:
+        link.symlink_to(home.config)
+
+
+def _open_store(options: Options, listeners: Listeners) -> tuple[Store | None, "Leader | None"]:
+    """There is no store if the server was stopped as a standby."""
+    home = options.home
+    if url := options.database or address_of(home.database):
+        from gpuyard.server.standby import Standby
+
+        leader = Standby(home, url, options.runner).lead(listeners)
+        return leader.store if leader else None, leader
+    if home.restored.exists():
+        restore_file(home)
+    return Store(home.database), None
+
+
+async def _run(
+    options: Options,
+    store: Store,
+    leader: "Leader | None",
+    listeners: Listeners,
+    on_ready: Callable[[], None],
+) -> None:
+    config, term = load_config(options.home.config), leader.term if leader else None
+    async with open_queue(options.home, store, config, options.runner, term) as queue:
+        await _serve(options, queue, leader, listeners, on_ready)
+
+
 async def _serve(
-    options: Options, queue: OpenQueue, listeners: Listeners, on_ready: Callable[[], None]
+    options: Options,
+    queue: OpenQueue,
+    leader: "Leader | None",
+    listeners: Listeners,
+    on_ready: Callable[[], None],
 ) -> None:
     home, loop, dispatcher = options.home, asyncio.get_running_loop(), queue.dispatcher
 
     def stop() -> None:
-        for server in servers:
-            server.should_exit = True
+        if leader:
+            leader.will_stop()
+        servers.stop()
         dispatcher.feed.close()
 
     state = AppState(dispatcher, home, options.runner.snapshot, stop)
     app = AuthMiddleware(create_app(state), state, UserResolver(dispatcher, queue.reviewer))
-    servers = {_Server(app, tls): listener for listener, tls in listeners.items()}
-    start_background(_discard_old_output(home, dispatcher))
+    servers = HttpServers(leader.with_livez(app) if leader else app, listeners)
+    start_background(keep_house(dispatcher, home))
+    start_background(BackupSchedule(home, lambda: dispatcher.config).follow())
     start_background(_refresh_nodes(dispatcher))
     if options.runner.is_on_demand:
         start_background(_stop_when_idle(dispatcher, app, stop))
@@ -136,7 +145,7 @@ async def _serve(
     log.info("serving %s and %s%s in %s", usable, slots, nodes, home.path)
     for listener in list(listeners)[1:]:
         log.info("listening on %s port %d", *listener.getsockname()[:2])
-    await asyncio.gather(*(server.serve([listener]) for server, listener in servers.items()))
+    await servers.serve()
     await dispatcher.notifier.close(_LAST_NOTICES_S)
     watchers.cancel()
     with suppress(asyncio.CancelledError):
@@ -155,13 +164,6 @@ async def _refresh_nodes(dispatcher: Dispatcher) -> None:
         await asyncio.sleep(dispatcher.config.rescan_s)
         # A refresh that fails is logged, and the next one still comes.
         await asyncio.wait([start_background(dispatcher.runner.node_source.refresh(dispatcher.config))])
-
-
-async def _discard_old_output(home: Home, dispatcher: Dispatcher) -> None:
-    while True:
-        if days := dispatcher.config.keep_output_days:
-            await JobStreams(dispatcher, home).delete_output(None, [], days * DAY_S)
-        await asyncio.sleep(HOUR_S)
 
 
 async def _stop_when_idle(dispatcher: Dispatcher, app: AuthMiddleware, stop: Callable[[], None]) -> None:

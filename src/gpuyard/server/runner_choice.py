@@ -1,11 +1,12 @@
 """Chooses the runner, for this machine or for a cluster, and opens the queue on it."""
 
+import os
 from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from gpuyard.batch.config.server import Config
 from gpuyard.batch.config.users import with_accounts
@@ -19,6 +20,8 @@ from gpuyard.jobs.home import Home
 from gpuyard.server.user_resolver import Reviewer
 
 Watcher = Callable[[], Coroutine[Any, Any, None]]
+if TYPE_CHECKING:
+    from gpuyard.runners.kubernetes.lease import Term
 
 
 @dataclass(frozen=True)
@@ -39,7 +42,7 @@ class OpenQueue(NamedTuple):
 
 @asynccontextmanager
 async def open_queue(
-    home: Home, store: Store, config: Config, options: RunnerOptions
+    home: Home, store: Store, config: Config, options: RunnerOptions, term: "Term | None" = None
 ) -> AsyncIterator[OpenQueue]:
     config = with_accounts(config, store.accounts.all())
     server_id, last = store.server()
@@ -50,6 +53,7 @@ async def open_queue(
     if cluster:
         from gpuyard.kube.api import Api
         from gpuyard.kube.reviews import Reviews
+        from gpuyard.runners.kubernetes.leader_label import POD_VARIABLE, keep_leader_label
         from gpuyard.runners.kubernetes.nodes.source import ClusterNodes
         from gpuyard.runners.kubernetes.pods.placeholders import AutoscalerPlaceholders
         from gpuyard.runners.kubernetes.runner import PodRunner
@@ -60,7 +64,7 @@ async def open_queue(
         nodes = ClusterNodes(api, config, server_id, cluster)
         # A cluster that has worked before is waited for. With a new one, a failure is more likely a mistake.
         is_known = all(last.get(key) == cluster[key] for key in ("kubeconfig", "namespace"))
-        runner = PodRunner(home, nodes, store.history.has_attempt, may_wait=is_known)
+        runner = PodRunner(home, nodes, store.history.has_attempt, is_known, store.files, term)
         dispatcher = Dispatcher(store, config, runner)
         placeholders = AutoscalerPlaceholders(dispatcher, nodes.pools, runner.manager)
         stats = partial(StatsService(dispatcher).run, ClusterSamples(nodes))
@@ -70,6 +74,8 @@ async def open_queue(
             placeholders.follow,
             JobFolders(dispatcher, home).sweep,
         ]
+        if term and POD_VARIABLE in os.environ:
+            watchers.append(partial(keep_leader_label, api))
         queue = OpenQueue(dispatcher, watchers, Reviews(api).subject_of if home.is_shared else None)
     else:
         from gpuyard.runners.local.runner import LocalRunner

@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from gpuyard.batch.storage.engine import Engine, table_names
+from gpuyard.batch.storage.engine import Engine, site_tables
 from gpuyard.batch.storage.sqlite import SQLite
 from gpuyard.common.files import reading_record, replace_file
 
@@ -64,7 +64,7 @@ class Database:
 
     def replace_with(self, source: "Database") -> None:
         """Take every row of another database, as it is at one moment. For use inside a transaction."""
-        self.engine.empty_tables(table_names()[::-1])
+        self.engine.empty_tables(site_tables()[::-1])
         with source.engine.snapshot():
-            for table in table_names():
+            for table in site_tables():
                 self.engine.fill_table(table, source.engine.read_table(table))

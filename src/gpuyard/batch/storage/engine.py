@@ -54,6 +54,7 @@ def statements_in(file_name: str) -> list[str]:
     return [each.strip() for each in text.split(";") if each.strip()]
 
 
-def table_names() -> list[str]:
-    """Each table comes after those that it refers to."""
-    return re.findall(r"CREATE TABLE (\w+)", " ".join(statements_in("schema.sql")))
+def site_tables() -> list[str]:
+    """The tables that a backup holds. Each comes after those that it refers to."""
+    names = re.findall(r"CREATE TABLE (\w+)", " ".join(statements_in("schema.sql")))
+    return [name for name in names if name not in ("file_copy", "file_part")]

@@ -26,9 +26,11 @@ from gpuyard.batch.storage.encoding import (
     encode_spec,
     to_json,
 )
+from gpuyard.batch.storage.file_copies import FileCopies
 from gpuyard.batch.storage.history import History
 from gpuyard.batch.storage.launches import Launches
 from gpuyard.batch.storage.stats import Stats
+from gpuyard.batch.storage.retention import Retention
 from gpuyard.batch.storage.tokens import Tokens
 from gpuyard.batch.storage.usage import UsageTotals
 from gpuyard.batch.storage.windows import Windows
@@ -42,11 +44,13 @@ _ATTEMPT = "job = ? AND task = ? AND number = ?"
 class Store:
     """Methods that write must be called inside `transaction`."""
 
-    def __init__(self, path: Path) -> None:
-        self.database = database = Database(path)
+    def __init__(self, place: Path | str) -> None:
+        """`place` is a file, or PostgreSQL's address."""
+        self.database = database = Database(place)
         self.transaction, self.close = database.transaction, database.close
         self.history, self.usage = History(database), UsageTotals(database)
         self.tokens, self.launches = Tokens(database), Launches(database.engine)
+        self.retention, self.files = Retention(database, self.launches, self.usage), FileCopies(database)
         self.windows = Windows(database)
         self.accounts = Accounts(database, self.tokens)
         self.stats = Stats(database)

@@ -1,11 +1,13 @@
 """The PostgreSQL engine: one session, through which a server does all of its reading and writing."""
 
 import itertools
+import os
 import re
 import secrets
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
+from pathlib import Path
 from typing import Any
 
 import psycopg
@@ -13,7 +15,9 @@ from psycopg.adapt import Buffer, Loader
 from psycopg.conninfo import conninfo_to_dict
 
 from gpuyard.batch.storage.engine import VERSION, Row, statements_in
+from gpuyard.common.database_urls import PASSWORD_FILE_VARIABLE
 from gpuyard.common.errors import StorageError
+from gpuyard.common.files import read_text
 
 LOCK_CLASS = 0x67707579
 """The first half of the key of gpuyard's advisory locks: "gpuy"."""
@@ -32,7 +36,7 @@ _ROWS_AT_A_TIME = 2000
 
 
 class UnreachableError(StorageError):
-    """No session could be opened. That may pass."""
+    """No session could be opened, or it has ended. That may pass."""
 
 
 class _SumLoader(Loader):
@@ -90,13 +94,15 @@ def _first_line(error: psycopg.Error) -> str:
 
 class PostgreSQL:
     def __init__(self, url: str) -> None:
-        self.url = url
+        self.url, self._has_failed = url, False
         self.on_lost: Callable[[str], None] = lambda why: None
         """Called when the session has ended, before anyone is told of the error."""
         try:
             settings: dict[str, Any] = _DEFAULTS | conninfo_to_dict(url)
         except psycopg.Error as error:
             raise StorageError(f"{url} can't be used: {_first_line(error)}; correct the address") from error
+        if (file := os.environ.get(PASSWORD_FILE_VARIABLE)) and os.path.exists(file):
+            settings["password"] = read_text(Path(file)).rstrip("\r\n")
         try:
             self._connection = psycopg.connect(
                 autocommit=True, row_factory=_named_rows, cursor_factory=psycopg.RawCursor, **settings
@@ -104,8 +110,9 @@ class PostgreSQL:
         except psycopg.Error as error:
             raise UnreachableError(
                 f"{url} can't be reached: {_first_line(error)}; check the address, and the password in "
-                "PGPASSWORD or ~/.pgpass"
+                f"{os.environ.get(PASSWORD_FILE_VARIABLE) or 'PGPASSWORD or ~/.pgpass'}"
             ) from error
+        self.backend_pid = self._connection.info.backend_pid
         self._connection.adapters.register_loader("numeric", _SumLoader)
         try:
             self._prepare()
@@ -143,11 +150,20 @@ class PostgreSQL:
         try:
             yield
         except psycopg.Error as error:
+            self._has_failed, why = True, _first_line(error)
+            if self._connection.broken:
+                self.on_lost(why)
+            kind = UnreachableError if self._connection.broken else StorageError
+            raise kind(f"the job database can't be used: {why}; check {self.url}") from error
+
+    def ping(self) -> bool:
+        """Whether the session is alive. Any thread may ask, also in the middle of a transaction."""
+        try:
+            self._connection.execute(";", prepare=False)
+        except psycopg.Error as error:
             if self._connection.broken:
                 self.on_lost(_first_line(error))
-            raise StorageError(
-                f"the job database can't be used: {_first_line(error)}; check {self.url}"
-            ) from error
+        return not self._connection.closed
 
     def execute(self, statement: str, *values: object) -> Sequence[Row]:
         with self._reporting():
@@ -162,9 +178,10 @@ class PostgreSQL:
     @contextmanager
     def transaction(self) -> Iterator[None]:
         with self._reporting(), self._connection.transaction():
+            self._has_failed = False
             yield
             # After a failed statement, a commit would roll back and still report success.
-            if self._connection.info.transaction_status == psycopg.pq.TransactionStatus.INERROR:
+            if self._has_failed:
                 raise StorageError(f"the job database can't be written; see the log of {self.url}")
 
     @contextmanager

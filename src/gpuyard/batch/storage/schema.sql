@@ -142,3 +142,21 @@ CREATE TABLE gpu_use (
     energy_j REAL,
     PRIMARY KEY (hour, owner, project)
 ) WITHOUT ROWID;
+
+-- Copies of the home's files, only where a standby may need them. No backup holds these two tables.
+CREATE TABLE file_copy (
+    entry TEXT PRIMARY KEY,
+    home TEXT NOT NULL,
+    files TEXT NOT NULL,
+    owner TEXT,
+    used_at REAL NOT NULL
+);
+CREATE INDEX file_copy_by_owner ON file_copy (owner) WHERE owner IS NOT NULL;
+
+CREATE TABLE file_part (
+    entry TEXT NOT NULL,
+    file TEXT NOT NULL,
+    position INTEGER NOT NULL,
+    data BLOB NOT NULL,
+    PRIMARY KEY (entry, file, position)
+);

@@ -88,11 +88,11 @@ class UsageTotals:
             parts.append(Usage(since, decode_spec(*spec).account, tasks, gpus * seconds, slots * seconds))
         return parts
 
-    def spread(self, jobs: list[int]) -> None:
-        """Charge these jobs' attempts to the hours in which they ran, before their records are deleted."""
+    def spread(self, where: str, *values: object) -> None:
+        """Charge these attempts to the hours in which they ran, before their records are deleted."""
         changes = defaultdict[tuple[int, Account], list[float]](lambda: [0, 0])
-        query = f"{_ATTEMPTS} JOIN job ON id = attempt.job WHERE attempt.job = ANY(?)"
-        for start, end, cause, grants_text, *spec in self._execute(query, jobs):
+        query = f"{_ATTEMPTS} JOIN job ON id = attempt.job WHERE {where}"
+        for start, end, cause, grants_text, *spec in self._execute(query, *values):
             last = int(end // HOUR_S)
             for hour in range(int(start // HOUR_S), last):
                 account, seconds = decode_spec(*spec).account, (hour + 1) * HOUR_S - max(start, hour * HOUR_S)

@@ -8,6 +8,7 @@ import time
 from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import NamedTuple
 
 from gpuyard.common.errors import RefusedError
 from gpuyard.common.json_types import Json
@@ -22,11 +23,20 @@ _TIMEOUT_S = 5
 _POLL_S = 0.25
 
 
+class Term(NamedTuple):
+    """The turn of a server that holds PostgreSQL's lock."""
+
+    number: int
+    """Greater than that of every earlier server."""
+    database: str
+    """The same for all servers that take turns on one database."""
+
+
 class Lease:
-    def __init__(self, api: Api, namespace: str, server: str, home: Path) -> None:
+    def __init__(self, api: Api, namespace: str, server: str, home: Path, term: Term | None = None) -> None:
         self._api, self._namespace, self._name = api, namespace, f"gpuyard-{server}"
         self._path = f"/apis/coordination.k8s.io/v1/namespaces/{namespace}/leases"
-        self._home_key = _key_of(home)
+        self._home_key = term.database if term else _key_of(home)
         self._holder = f"{os.uname().nodename}_{os.getpid()}_{self._home_key}"
         self._stored: Json | None = None
 
@@ -37,7 +47,7 @@ class Lease:
         first_version, deadline = None, time.monotonic() + _DURATION_S
         while True:
             stored = await self._read()
-            # This server has its home's lock, so an earlier one in the very same folder has ended.
+            # This server has the lock of its home or database, so an earlier holder of that has lost it.
             if stored and (holder := _holder_of(stored)) and not holder.endswith(self._home_key):
                 if not first_version:
                     log.info("checking whether the server on %s still runs", holder.partition("_")[0])
