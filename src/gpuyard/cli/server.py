@@ -63,7 +63,7 @@ def serve(
         typer.Option(
             metavar="URL",
             envvar=DATABASE_VARIABLE,
-            help="Keep the queue in PostgreSQL, from now on. On a cluster, a second server is then a standby.",
+            help="Keep the queue in PostgreSQL from now on. On a cluster, a second server is then a standby.",
         ),
     ] = None,
     unit: Annotated[

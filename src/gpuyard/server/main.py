@@ -29,6 +29,7 @@ from gpuyard.server.auth import AuthMiddleware
 from gpuyard.server.backup_schedule import BackupSchedule
 from gpuyard.server.http_servers import HttpServers, Listeners
 from gpuyard.server.listeners import claim_home, listen_on_tcp, tls_context
+from gpuyard.server.request_ids import RequestIdMiddleware
 from gpuyard.server.runner_choice import OpenQueue, RunnerOptions, open_queue
 from gpuyard.server.user_resolver import UserResolver
 
@@ -121,7 +122,7 @@ async def _serve(
 
     state = AppState(dispatcher, home, options.runner.snapshot, stop)
     app = AuthMiddleware(create_app(state), state, UserResolver(dispatcher, queue.reviewer))
-    servers = HttpServers(leader.with_livez(app) if leader else app, listeners)
+    servers = HttpServers(RequestIdMiddleware(app) if leader else app, listeners)
     start_background(keep_house(dispatcher, home))
     start_background(BackupSchedule(home, lambda: dispatcher.config).follow())
     start_background(_refresh_nodes(dispatcher))

@@ -11,7 +11,7 @@ from contextlib import suppress
 from typing import NamedTuple, NoReturn
 
 from starlette.responses import JSONResponse
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import Receive, Scope, Send
 
 from gpuyard.batch.storage.backups import restore_rows
 from gpuyard.batch.storage.database import address_of, record_address
@@ -32,7 +32,7 @@ _POLL_S = 0.25
 
 
 class _FencedSelector(selectors.DefaultSelector):
-    """No event is handled without the lock. A server that thaws would otherwise act on an outdated picture."""
+    """No event is handled without the lock. A server that thaws would otherwise act on old facts."""
 
     def __init__(self, leadership: Leadership) -> None:
         super().__init__()
@@ -55,17 +55,6 @@ class Leader(NamedTuple):
     def new_loop(self) -> asyncio.AbstractEventLoop:
         return asyncio.SelectorEventLoop(_FencedSelector(self.leadership))
 
-    def with_livez(self, app: ASGIApp) -> ASGIApp:
-        """From how long this server has led, a client can tell that its request is stuck with another."""
-
-        async def answer(scope: Scope, receive: Receive, send: Send) -> None:
-            is_probe = scope["path"] == "/livez"
-            await (JSONResponse({"leading_s": self.leadership.leading_s}) if is_probe else app)(
-                scope, receive, send
-            )
-
-        return answer
-
     def will_stop(self) -> None:
         self.leadership.engine.on_lost = _end
 
@@ -75,7 +64,7 @@ class Leader(NamedTuple):
 
 
 def _end(why: str) -> NoReturn:
-    """As after `kill -9`. Whatever else it did, such as removing pods, might be the next leader's business."""
+    """As after `kill -9`. Whatever else it did, such as removing pods, is the next leader's business."""
     log.error("stopped: this server has lost its session with the database: %s", why)
     os._exit(1)
 

@@ -68,7 +68,7 @@ class FileCopies:
         if not (self._database and self._root and path.exists()):
             return
         entry, listing, small = self._entry(path), _Listing(), list[tuple[str, str, int, bytes]]()
-        stored = next((json.loads(row["files"]) for row in self._rows("entry = ?", entry)), {})
+        stored: _Listing = next((json.loads(row["files"]) for row in self._rows("entry = ?", entry)), {})
         files = [(each.name, each) for each in path.iterdir()] if path.is_dir() else [("", path)]
         add = "INSERT INTO file_part VALUES (?, ?, ?, ?) ON CONFLICT (entry, file, position) DO NOTHING"
         for status, name, file in sorted(((each.stat(), n, each) for n, each in files), key=_size):

@@ -49,7 +49,7 @@ class Leadership:
         assert isinstance(database.engine, PostgreSQL)
         self.engine, self._database, self._execute = database.engine, database, database.execute
         self._confirmed_at, self._is_over = 0.0, threading.Event()
-        self.term, self._began_at = 0, _now()
+        self.term = 0
         """Greater than that of every earlier leader."""
         pid, site, activities = self._execute(
             f"SELECT pg_backend_pid(), {_SITE}, current_setting('track_activities')"
@@ -65,10 +65,6 @@ class Leadership:
             raise StorageError(
                 f"{self.engine.url} has track_activities off, so a dead server can't be noticed; turn it on"
             )
-
-    @property
-    def leading_s(self) -> float:
-        return _now() - self._began_at
 
     def last_leader(self) -> LastLeader:
         home, is_connected, has_running_tasks = self._execute(
@@ -90,7 +86,6 @@ class Leadership:
                     )
                 return False
             time.sleep(_ENDING_S)
-        self._began_at = _now()
         return True
 
     def begin_term(self, home: str) -> None:

@@ -12,6 +12,7 @@
 {{- fail "the queue is still on the server's volume; upgrade with server.database.standby=false, which moves it, and wait until that server is ready" }}
 {{- end }}
 {{- end }}
+{{- end }}
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata:
@@ -75,5 +76,4 @@ spec:
     matchLabels:
       app.kubernetes.io/instance: {{ .Release.Name | quote }}
       app.kubernetes.io/component: server
-{{- end }}
 {{- end }}

@@ -10,7 +10,7 @@ from gpuyard.kube.client import KubeError
 log = logging.getLogger(__name__)
 
 POD_VARIABLE = "GPUYARD_SERVER_POD"
-"""NAMESPACE/NAME of the server's own pod. The chart sets it where there is a standby."""
+"""NAMESPACE/NAME of the server's own pod. The chart sets it together with the database."""
 LEADER_LABEL = "gpuyard.io/leader"
 _SIBLINGS = ("app.kubernetes.io/instance", "app.kubernetes.io/component")
 _CHECK_S, _RETRY_S = 10, 1
