@@ -56,8 +56,8 @@ class Load:
         script = "echo $GPUYARD_TASK_ID >> runs; echo output of $GPUYARD_TASK_ID"
         self.array = int(pair.out(f"gpuyard submit --array 1-{TASKS}%4 -- sh -c '{script}'"))
         self.long = pair.background(
-            "gpuyard run --gpus 0 -- sh -c 'echo x >> long; echo before; until [ -e enough ]; do sleep 0.2; done; "
-            "echo after; exit 7'"
+            "gpuyard run --gpus 0 -- sh -c 'echo x >> long; echo before; "
+            "until [ -e enough ]; do sleep 0.2; done; echo after; exit 7'"
         )
         self.submitter = pair.background(SUBMITTER)
         until(lambda: lines(pair.shared / "long"))

@@ -19,6 +19,7 @@ class _Server(uvicorn.Server):
         config = uvicorn.Config(
             app,
             http=Connection,
+            interface="asgi3",
             ws="none",
             lifespan="off",
             proxy_headers=False,
