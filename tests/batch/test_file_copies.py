@@ -1,4 +1,4 @@
-"""The copies of one home's files that another home fetches. tests/lab/test_standby.py has them in real use."""
+"""The copies of one home's files that another fetches. tests/lab/test_standby.py uses them for real."""
 
 import asyncio
 import os

@@ -1,4 +1,4 @@
-"""What takes longer with ten times the history. JOBS sets the usual number of ended jobs, and ROUNDS the repeats.
+"""What takes longer with ten times the history. JOBS sets the usual history, and ROUNDS the repeats.
 
 The usual history is five weeks of 50 users. The large one is a year of the same.
 """
@@ -55,7 +55,8 @@ def fill(database, count, days):
         execute(
             "CREATE TEMP TABLE copy AS WITH RECURSIVE ids(new) AS"
             f" (SELECT {SAMPLE + 1} UNION ALL SELECT new + 1 FROM ids WHERE new < {count})"
-            f" SELECT new, new % {SAMPLE} + 1 AS old, {now} - ({count} - new) * {days * DAY_S / count} AS stop,"
+            f" SELECT new, new % {SAMPLE} + 1 AS old,"
+            f" {now} - ({count} - new) * {days * DAY_S / count} AS stop,"
             " CASE WHEN new % 97 = 0 THEN 86400 ELSE 60 + new * 7919 % 3000 END AS ran_s FROM ids"
         )
         changes = {
@@ -65,7 +66,8 @@ def fill(database, count, days):
                 "idempotency_key": "lower(hex(randomblob(16)))",
                 "submitted_at": "stop - ran_s",
                 "ended_at": "stop",
-                "progress": "json_set(progress, '$.result.started_at', stop - ran_s, '$.result.ended_at', stop)",
+                "progress": "json_set(progress, '$.result.started_at', stop - ran_s,"
+                " '$.result.ended_at', stop)",
             },
             "launch": {"job": "new"},
             "task": {"job": "new"},

@@ -29,8 +29,8 @@ from gpuyard.batch.storage.encoding import (
 from gpuyard.batch.storage.file_copies import FileCopies
 from gpuyard.batch.storage.history import History
 from gpuyard.batch.storage.launches import Launches
-from gpuyard.batch.storage.stats import Stats
 from gpuyard.batch.storage.retention import Retention
+from gpuyard.batch.storage.stats import Stats
 from gpuyard.batch.storage.tokens import Tokens
 from gpuyard.batch.storage.usage import UsageTotals
 from gpuyard.batch.storage.windows import Windows
