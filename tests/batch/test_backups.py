@@ -1,8 +1,12 @@
+import os
+
 import pytest
 
+from tests.support.waiting import until
 from tests.support.yard import assert_refused
 
 
+@pytest.mark.both_stores
 def test_a_backup_of_a_running_server_is_restored(yard):
     yard.client.wait(yard.submit("done", "echo kept")["id"])
     yard.submit("running")
@@ -55,3 +59,25 @@ def test_a_restore_into_an_empty_home_reuses_no_id_and_trusts_no_token_unasked(
     replacement = new_yard(box)
     replacement.out(f"gpuyard restore {option} {yard.folder}/old.db")
     assert (token_names(replacement), replacement.submit("next", "true")["id"]) == (tokens, 200_001)
+
+
+def test_scheduled_backups_are_private_bounded_and_bring_back_the_settings(yard, new_yard, box):
+    def backups():
+        return sorted((yard.folder / "saved").glob("gpuyard-*.db"))
+
+    yard.client.wait(yard.submit("done", "true")["id"])
+    config = f'# Ours.\nbackup_hours = 0.0003\nkeep_backups = 1\nbackup_folder = "{yard.folder}/saved"\n'
+    yard.home.config.write_text(config)
+    yard("stop")
+    yard.serve()
+    (first,) = until(backups)
+    until(lambda: first not in backups())
+    yard("stop")
+    assert [os.stat(each).st_mode & 0o777 for each in (first.parent, backups()[-1])] == [0o700, 0o600]
+
+    replacement = new_yard(box)
+    assert "the backup's differs" in replacement("restore", backups()[-1]).stderr
+    assert (replacement.home.path / "config.toml.from-backup").read_text() == config
+    replacement.home.config.unlink()
+    assert "config.toml is restored" in replacement("restore", backups()[-1]).stderr
+    assert replacement.home.config.read_text() == config

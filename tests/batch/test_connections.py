@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager, suppress
 import pytest
 
 from gpuyard.jobs.home import Home
-from gpuyard.server import main, protocol
+from gpuyard.server import http_servers, protocol
 from gpuyard.server.app import create_app
 from gpuyard.server.app_state import AppState
 from gpuyard.server.auth import AuthMiddleware
@@ -22,7 +22,9 @@ async def serving(folder):
     async with open_dispatcher(folder / "jobs.db", fake_runner(1)) as dispatcher:
         state = AppState(dispatcher, Home(folder), None, sys.exit)
         token = state.tokens.create(service_of(dispatcher).caller.name, "test")["token"]
-        server = main._Server(AuthMiddleware(create_app(state), state, UserResolver(dispatcher)), None)
+        server = http_servers._Server(
+            AuthMiddleware(create_app(state), state, UserResolver(dispatcher)), None
+        )
         listener, writers = socket.create_server(("127.0.0.1", 0)), []
 
         async def send(text):

@@ -4,10 +4,12 @@ import asyncio
 import os
 import time
 from contextlib import suppress
+from pathlib import Path
 
 from gpuyard.batch.caller import Caller
 from gpuyard.batch.dispatcher import Dispatcher
 from gpuyard.batch.runner import TravellingFolders
+from gpuyard.batch.storage.file_copies import check_present
 from gpuyard.common.errors import ForbiddenError, NotFoundError, RefusedError, StorageError
 from gpuyard.common.json_types import Json
 from gpuyard.jobs import folders
@@ -23,7 +25,7 @@ _MOST_OVERHEAD_BYTES = 4096 * folders.MAX_FILES
 
 class JobFolders:
     def __init__(self, dispatcher: Dispatcher, home: Home) -> None:
-        self._dispatcher, self._home = dispatcher, home
+        self._dispatcher, self._home, self._copies = dispatcher, home, dispatcher.store.files
 
     def rules(self) -> Json:
         settings = self._dispatcher.config.kubernetes
@@ -61,6 +63,7 @@ class JobFolders:
                 file.flush()
                 await asyncio.to_thread(os.fsync, file.fileno())
                 partial.replace(archive)
+                await self._copies.save(archive)
 
     async def waiting(self, caller: Caller, job_ids: list[int]) -> list[Json]:
         """The deliveries of the caller's ended tasks, of these jobs or of all."""
@@ -68,6 +71,7 @@ class JobFolders:
             self._authorize(caller, job_id)
         if not isinstance(self._dispatcher.runner, TravellingFolders):
             return []
+        self._copies.fetch_deliveries(caller.name)
         stored = await asyncio.to_thread(folders.stored_deliveries, self._home, folders.WAITING, job_ids)
         found = []
         for attempt, _, delivery in stored:
@@ -82,16 +86,18 @@ class JobFolders:
         spool, delivery = self._find(caller, attempt)
         if name not in (*delivery["archives"], *delivery["outputs"]):
             raise NotFoundError(f"job {attempt.job} has no {name}")
+        check_present(spool.path / name)
         if name in delivery["outputs"] and not (spool.path / name).exists():
             return b""
         with (spool.path / name).open("rb") as file:
             return os.pread(file.fileno(), _CHUNK_BYTES, offset)
 
-    def mark_delivered(self, caller: Caller, attempt: AttemptId) -> None:
+    async def mark_delivered(self, caller: Caller, attempt: AttemptId) -> None:
         with suppress(NotFoundError):
             spool, _ = self._find(caller, attempt)
             (spool.path / folders.WAITING).replace(spool.path / folders.DELIVERED)
             (spool.path / folders.DELIVERED).touch()
+            await self._copies.save(spool.path, self._dispatcher.config.copy_output_mib, caller.name)
 
     async def sweep(self) -> None:
         """Keep deleting the archives that no unfinished job can need, and that nobody has still to fetch."""
@@ -100,15 +106,18 @@ class JobFolders:
             for job in self._dispatcher.state.jobs.values():
                 for owner in (job.owner, job.spec.settings.uid):
                     oldest[owner] = min(oldest.get(owner, now), job.submitted_at)
-            with suppress(OSError):
-                await asyncio.to_thread(self._sweep, oldest, now)
+            with suppress(OSError, StorageError):
+                for spool in await asyncio.to_thread(self._sweep, oldest, now):
+                    await self._copies.save(spool.path, self._dispatcher.config.copy_output_mib)
+                archives = self._copies.entries_in(self._home.folders).items()
+                self._copies.delete([path for path, at in archives if _is_unused(path, at, oldest, now)])
             await asyncio.sleep(_SWEEP_S)
 
-    def _sweep(self, oldest: dict[int | str, float], now: float) -> None:
+    def _sweep(self, oldest: dict[int | str, float], now: float) -> list[Spool]:
         """`oldest` has, by name and by uid, when each user's oldest unfinished job was submitted."""
-        # Each submission touches its archive, so a job that came long after that does not use it.
+        changed = []
         for archive in self._home.folders.glob("*/*"):
-            if archive.stat().st_mtime + _KEEP_S < oldest.get(int(archive.parent.name), now):
+            if _is_unused(archive, archive.stat().st_mtime, oldest, now):
                 archive.unlink()
         for _, spool, delivery in folders.stored_deliveries(self._home, folders.DELIVERED):
             record = spool.path / folders.DELIVERED
@@ -116,6 +125,8 @@ class JobFolders:
                 for name in delivery["archives"]:
                     (spool.path / name).unlink(missing_ok=True)
                 record.unlink()
+                changed.append(spool)
+        return changed
 
     def _authorize(self, caller: Caller, job_id: int) -> None:
         # Not even a manager may, since the job would then choose which of that manager's files are written.
@@ -125,6 +136,12 @@ class JobFolders:
     def _find(self, caller: Caller, attempt: AttemptId) -> tuple[Spool, folders.Delivery]:
         self._authorize(caller, attempt.job)
         spool = Spool(self._home.spool, attempt.job, attempt.number, attempt.task)
+        self._copies.fetch(spool.path)
         if not (delivery := folders.read_delivery(spool, folders.WAITING)):
             raise NotFoundError(f"the files of job {attempt.job} have been fetched or deleted")
         return spool, delivery
+
+
+def _is_unused(archive: Path, touched_at: float, oldest: dict[int | str, float], now: float) -> bool:
+    """Each submission touches its archive, so a job that came long after that does not use it."""
+    return touched_at + _KEEP_S < oldest.get(int(archive.parent.name), now)

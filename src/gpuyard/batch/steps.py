@@ -19,7 +19,7 @@ from gpuyard.batch.state.attempt import Attempt
 from gpuyard.batch.state.job import Job
 from gpuyard.batch.views.slurm_jobs import running_job
 from gpuyard.common.background import start_background
-from gpuyard.common.errors import GpuyardError, NotFoundError, RefusedError
+from gpuyard.common.errors import GpuyardError, NotFoundError, RefusedError, StorageError
 from gpuyard.common.files import reading_record
 from gpuyard.common.json_types import Json
 from gpuyard.dialects.slurm.variables import job_variables
@@ -176,6 +176,7 @@ class StepService:
         return self._tables[attempt.nonce]
 
     def _load(self, path: Path) -> _Table:
+        self._dispatcher.store.files.fetch(path)
         try:
             with reading_record(path, _VERSION, "its job's steps are counted anew") as stored:
                 steps = [Step(**each) for each in stored["steps"]]
@@ -195,7 +196,8 @@ class StepService:
             self._folder.mkdir(mode=0o700, exist_ok=True)
             (partial := self._folder / f"{nonce}.new").write_text(json.dumps(stored))
             partial.replace(self._folder / nonce)
-        except OSError as error:
+            self._dispatcher.store.files.save_now(self._folder / nonce)
+        except (OSError, StorageError) as error:
             log.warning("can't save a job's steps: %s", error)
 
     def _announce(self, nonce: str, table: _Table) -> None:
@@ -209,7 +211,11 @@ class StepService:
             running = {attempt.nonce: attempt for attempt in self._dispatcher.state.attempts()}
             if ended := self._tables.keys() - running.keys():
                 self._tables = {nonce: each for nonce, each in self._tables.items() if nonce not in ended}
-                with suppress(OSError):
+                with suppress(OSError, StorageError):
+                    copies = self._dispatcher.store.files
+                    copies.delete(
+                        [each for each in copies.entries_in(self._folder) if each.name not in running]
+                    )
                     for path in (each for each in self._folder.iterdir() if each.name not in running):
                         path.unlink()
             for nonce, table in self._tables.items():

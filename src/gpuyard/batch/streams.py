@@ -73,26 +73,35 @@ class JobStreams:
                 caller.authorize(job, "delete the output of")
             if not job.ended_at:
                 raise RefusedError(f"job {job.id} has not ended; wait for it, or cancel it")
-        spools, latest = await asyncio.to_thread(_spools_by_job, self._home.spool), time.time() - older_than_s
-        deleted, size = [], 0
+        spools, latest = await self.spools_by_job(), time.time() - older_than_s
+        deleted, size, copies = [], 0, self._dispatcher.store.files
         for job_id in sorted(spools.keys() & job_ids if job_ids else spools):
             ended = self._dispatcher.store.history.job(job_id)
             may_delete = ended and (not caller or caller.may_manage(ended.owner))
-            if not job_ids and any(map(has_unfetched_files, spools[job_id])):
+            if not (may_delete and ended and ended.ended_at and ended.ended_at <= latest):
                 continue
-            if may_delete and ended and ended.ended_at and ended.ended_at <= latest:
+            if job_ids or not any(
+                has_unfetched_files(each) or copies.has_unfetched_files(each.path) for each in spools[job_id]
+            ):
                 size += await asyncio.to_thread(_delete, spools[job_id])
+                copies.delete([each.path for each in spools[job_id]], leave_note=True)
                 deleted.append(job_id)
         return Freed(deleted, size)
 
+    async def spools_by_job(self) -> dict[int, list[Spool]]:
+        """The attempts' folders, with those that only an earlier server had."""
+        copied = {path.name for path in self._dispatcher.store.files.entries_in(self._home.spool)}
+        return await asyncio.to_thread(_spools_by_job, self._home.spool, copied)
 
-def _spools_by_job(root: Path) -> dict[int, list[Spool]]:
+
+def _spools_by_job(root: Path, names: set[str]) -> dict[int, list[Spool]]:
     spools = defaultdict(list)
     with suppress(FileNotFoundError):
-        for name in os.listdir(root):
-            with suppress(ValueError):
-                job, task, attempt = map(int, name.split("."))
-                spools[job].append(Spool(root, job, attempt, task))
+        names.update(os.listdir(root))
+    for name in names:
+        with suppress(ValueError):
+            job, task, attempt = map(int, name.split("."))
+            spools[job].append(Spool(root, job, attempt, task))
     return spools
 
 

@@ -45,6 +45,15 @@ server:
     className: ""
     # In place of a storage class: a folder that exists on one node.
     local: {node: "", path: ""}
+  database:
+    # PostgreSQL's address, without the password, such as postgresql://gpuyard@db.example.com/gpuyard.
+    url: ""
+    # Its key `password` is the password. All of its keys are files in /etc/gpuyard-database.
+    secret: gpuyard-database
+    # Two servers and no volume. With false, one server keeps the volume, and moves its queue to PostgreSQL.
+    standby: true
+  # A claim to mount at /backups, for backup_folder in `config`. With a standby it has to be ReadWriteMany.
+  backupClaim: ""
   serviceType: ClusterIP
   # With 0, Kubernetes chooses it.
   nodePort: 0

@@ -47,6 +47,7 @@ _COMMANDS = {
     "users": "users.users",
     "backup": "backups.backup",
     "restore": "backups.restore",
+    "move-database": "backups.move_database",
     "up": "up.up",
     "down": "up.down",
     "init": "spec.init",

@@ -5,13 +5,14 @@ import os
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing, suppress
-from functools import cache
+from functools import cache, partial
 
 from gpuyard.client import embedded
 from gpuyard.client.http import (
     QUIET_S,
     TIMEOUT_S,
     HungUpError,
+    OutageError,
     ServerGoneError,
     SilenceError,
     UnknownOutcomeError,
@@ -50,6 +51,7 @@ _WAIT_S = 30
 _RECONNECT_S = 60
 _WAITING = "the server does not answer; waiting for it"
 _PAGE = 5000
+_REQUEST_ID = "X-Request-Id"
 
 
 class Connection:
@@ -104,26 +106,33 @@ class Connection:
             return self._exchange(connection, self.encode(method, path, body, headers), limit_s)
 
     def _exchange(self, connection: _socket.socket, request: bytes, limit_s: float = TIMEOUT_S) -> Json:
-        answer = exchange(connection, request, self._check_on_server, limit_s)
+        answer = exchange(connection, request, partial(self._check_on_server, request), limit_s)
         self._has_said_waiting = False
         return answer
 
     def begin(self, connection: _socket.socket, path: str) -> bytes:
         """Ask for a stream, and return its first byte."""
-        return send(connection, self.encode("GET", path), self._check_on_server, TIMEOUT_S)
+        request = self.encode("GET", path)
+        return send(connection, request, partial(self._check_on_server, request), TIMEOUT_S)
 
-    def _check_on_server(self) -> None:
+    def _check_on_server(self, request: bytes) -> None:
         """Tell a request that waits for a job from a server that is frozen, and say so if it is."""
-        if self._has_said_waiting:
+        if self._has_said_waiting and not self.remote:
             return
+        request_id = request.partition(f"{_REQUEST_ID}: ".encode())[2][:16].decode() if self.remote else None
         try:
             probe = self.remote.connect(lambda: None, QUIET_S) if self.remote else self._connect(False)
             with closing(probe):
-                exchange(probe, self.encode("GET", "/livez"), limit_s=QUIET_S)
+                answer = exchange(
+                    probe, self.encode("GET", "/livez" + query(request=request_id)), limit_s=QUIET_S
+                )
         except SilenceError:
             self._say_waiting()
         except GpuyardError:
             return
+        else:
+            if answer.get("has_request") is False:
+                raise HungUpError("another server has taken over")
 
     def _say_waiting(self) -> None:
         if not self._has_said_waiting:
@@ -151,7 +160,10 @@ class Connection:
 
     def encode(self, method: str, path: str, body: object = None, headers: Mapping[str, str] = {}) -> bytes:
         if self.remote:
-            path, headers = self.remote.prefix + path, {**self.remote.headers, **headers}
+            path, headers = (
+                self.remote.prefix + path,
+                {_REQUEST_ID: os.urandom(8).hex(), **self.remote.headers, **headers},
+            )
         return encode(method, path, body, headers)
 
     def request(
@@ -163,14 +175,21 @@ class Connection:
         limit_s: float = TIMEOUT_S,
     ) -> Json:
         """Send a request, and again if the server goes away, as an idle one may just when it arrives."""
-        for _ in range(_TRIES - 1):
+        failures, give_up_at = 0, time.monotonic() + min(limit_s, _RECONNECT_S)
+        while True:
             try:
                 return self.request_once(method, path, body, headers, limit_s=limit_s)
             except SilenceError:
                 raise
-            except ServerGoneError:
-                time.sleep(_RETRY_S)
-        return self.request_once(method, path, body, headers, limit_s=limit_s)
+            except ServerGoneError as error:
+                may_pass = isinstance(error, (HungUpError, OutageError) if self.remote else OutageError)
+                if (failures := failures + 1) < _TRIES:
+                    time.sleep(_RETRY_S)
+                elif may_pass and time.monotonic() < give_up_at:
+                    self._say_waiting()
+                    time.sleep(1)
+                else:
+                    raise
 
     def submit(self, job: Json, key: str | None = None, path: str = "/v1/jobs") -> Json:
         """Submit a job, and wait for as long as a server that may have received it is silent.
@@ -217,7 +236,7 @@ class Connection:
                 # The server looks the key up first, so its refusal holds for the earlier tries too.
                 if not isinstance(error, ServerGoneError) and (connection or not was_sent):
                     raise
-                if isinstance(error, HungUpError) and not give_up_at:
+                if isinstance(error, HungUpError | OutageError) and not give_up_at:
                     give_up_at = time.monotonic() + _RECONNECT_S
                 if (failures := failures + 1) < _TRIES:
                     time.sleep(_RETRY_S)

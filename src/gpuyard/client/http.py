@@ -31,6 +31,10 @@ class HungUpError(ServerGoneError):
     """The server closed the connection without a word."""
 
 
+class OutageError(ServerGoneError):
+    """No server has taken the request, as while a standby takes over. That may pass within a minute."""
+
+
 class SilenceError(ServerGoneError):
     """The server keeps the connection open, and does not answer."""
 
@@ -121,6 +125,8 @@ def read_answer(connection: _socket.socket, start: bytes) -> Json:
     if status < 400:
         return answer
     message = answer.get("error") if isinstance(answer, dict) else None
+    if message and answer.get("standby"):
+        raise OutageError(message)
     raise _ERRORS.get(status, GpuyardError)(message or f"the server answered {status}")
 
 

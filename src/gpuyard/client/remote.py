@@ -1,5 +1,6 @@
 """Reaching the server that GPUYARD_SERVER or a login names."""
 
+import errno
 import socket
 import ssl
 import time
@@ -8,7 +9,7 @@ from contextlib import suppress
 from functools import cached_property
 from urllib.parse import urlsplit
 
-from gpuyard.client.http import QUIET_S, TIMEOUT_S, ServerGoneError, SilenceError
+from gpuyard.client.http import QUIET_S, TIMEOUT_S, OutageError, ServerGoneError, SilenceError
 from gpuyard.common.environment import SERVER_VARIABLE, TOKEN_VARIABLE
 from gpuyard.common.errors import GpuyardError
 
@@ -21,7 +22,7 @@ class Remote:
         self, address: str, token: str, certificate: str | None = None, is_login: bool = False
     ) -> None:
         """With a `certificate`, only a server that has that very one is trusted, under any name."""
-        self._certificate = certificate
+        self._certificate, self._is_login = certificate, is_login
         self._remedy = "check the network, or `gpuyard logout`" if is_login else f"check {SERVER_VARIABLE}"
         try:
             self._url = urlsplit(address if "://" in address else f"http://{address}")
@@ -49,6 +50,25 @@ class Remote:
         return context
 
     def connect(self, on_quiet: Callable[[], None], limit_s: float) -> socket.socket:
+        """A new connection may lead to another server, so one that stays silent is not kept for long."""
+        deadline, patience_s = time.monotonic() + limit_s, 2 * QUIET_S
+        while True:
+            try:
+                return self._connect(on_quiet, min(patience_s, deadline - time.monotonic()))
+            except SilenceError:
+                if time.monotonic() >= deadline:
+                    raise
+                patience_s += QUIET_S
+
+    def _may_pass(self, error: Exception) -> bool:
+        """A closed port on this machine is more likely a mistake, or a tunnel that has ended."""
+        is_local = self._url.hostname in ("localhost", "::1") or f"{self._url.hostname}".startswith("127.")
+        if isinstance(error, ConnectionRefusedError):
+            return self._is_login or not is_local
+        is_cut = isinstance(error, ConnectionError | TimeoutError | ssl.SSLEOFError)
+        return is_cut or (isinstance(error, OSError) and error.errno == errno.EHOSTUNREACH)
+
+    def _connect(self, on_quiet: Callable[[], None], limit_s: float) -> socket.socket:
         try:
             connection = socket.create_connection((self._url.hostname, self._port or 0), CONNECT_TIMEOUT_S)
             if self._url.scheme == "https":
@@ -68,7 +88,8 @@ class Remote:
                     f"{self._url.netloc} does not have the certificate that you logged in with "
                     f"({error.verify_message}); check the clock, or ask for a new invitation"
                 ) from error
-            raise ServerGoneError(f"can't reach {self._url.netloc}: {error}; {self._remedy}") from error
+            kind = OutageError if self._may_pass(error) else ServerGoneError
+            raise kind(f"can't reach {self._url.netloc}: {error}; {self._remedy}") from error
         connection.settimeout(TIMEOUT_S)
         return connection
 

@@ -29,6 +29,7 @@ from gpuyard.kube.client import KubeError, explained, open_client
 
 RELEASE = NAMESPACE = "gpuyard"
 SERVER = f"{RELEASE}-server"
+DATABASE_SECRET = f"{RELEASE}-database"
 JOBS_NAMESPACE = f"{RELEASE}-jobs"
 
 _OF_RELEASE = {"app.kubernetes.io/instance": RELEASE}
@@ -124,7 +125,29 @@ class Objects:
         return [each for each in pods if "deletionTimestamp" not in each["metadata"]]
 
     def server_pod(self) -> str | None:
-        return next((each["metadata"]["name"] for each in self._pods("server") if _is_ready(each)), None)
+        """The pod that the Service leads to. A standby is ready too."""
+        selector = (self._get(Service, SERVER) or {}).get("spec", {}).get("selector", {})
+        serving = (
+            each for each in self._pods("server") if selector.items() <= each["metadata"]["labels"].items()
+        )
+        return next((each["metadata"]["name"] for each in serving if _is_ready(each)), None)
+
+    def database_password(self) -> str | None:
+        stored = (self._get(Secret, DATABASE_SECRET) or {}).get("data", {}).get("password")
+        return base64.b64decode(stored).decode(errors="replace") if stored else None
+
+    def save_database_password(self, password: str) -> None:
+        """Outside the release, so that Helm's history never has it."""
+        secret = {"metadata": {"name": DATABASE_SECRET}, "stringData": {"password": password}}
+        with _failing_to(f"write the Secret {DATABASE_SECRET}"):
+            if not self._get(Namespace, NAMESPACE, None):
+                self._client.create(Namespace.from_dict({"metadata": {"name": NAMESPACE}}))
+            self._client.apply(
+                Secret.from_dict(secret), namespace=NAMESPACE, field_manager=RELEASE, force=True
+            )
+
+    def delete_database_password(self) -> None:
+        self._delete(Secret, DATABASE_SECRET)
 
     def server_obstacle(self) -> str | None:
         deployment = self._get(Deployment, SERVER) or {}
@@ -150,7 +173,7 @@ class Objects:
 
     def _cause(self, pod: Json) -> str:
         status = pod.get("status", {})
-        for container in status.get("containerStatuses", ()):
+        for container in (*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ())):
             waiting = container.get("state", {}).get("waiting", {})
             log = container.get("lastState", {}).get("terminated", {}).get("message", "").strip()
             if detail := log.rpartition("\n")[2] or waiting.get("message"):

@@ -1,5 +1,6 @@
 """Comparing the installed queue with the spec."""
 
+import os
 import posixpath
 import tomllib
 from collections.abc import Iterator
@@ -58,6 +59,9 @@ class Comparison:
     @cached_property
     def volume_host(self) -> Host | None:
         """The host whose folder is the server's volume, unless a storage class gives that."""
+        return None if self.spec.queue.database else self._host_of_volume()
+
+    def _host_of_volume(self) -> Host | None:
         queue, hosts, node = self.spec.queue, self.site.hosts, self.volume_node
         if node and queue.storage_class:
             raise RefusedError(f"the queue's database is on {node}; storage_class needs `gpuyard down` first")
@@ -103,6 +107,29 @@ class Comparison:
     def values(self) -> Json:
         return chart_values(self.spec, self.site, self.volume_host, self.sharing.folders)
 
+    @property
+    def values_for_move(self) -> Json | None:
+        """The values under which one server moves the queue from its volume to PostgreSQL, if that is due."""
+        before = self.installed.values["server"].get("database") if self.installed else None
+        if before and not self.spec.queue.database:
+            raise RefusedError(
+                f"the queue is in {before['url']}; keep `database` under [queue], or go back to SQLite with "
+                "`gpuyard down`, `up` and `restore`"
+            )
+        is_on_volume = self.installed and (not before or before.get("standby") is False)
+        if not (is_on_volume and self.spec.queue.database):
+            return None
+        values = chart_values(self.spec, self.site, self._host_of_volume(), self.sharing.folders)
+        values["server"]["database"]["standby"] = False
+        return values
+
+    @cached_property
+    def new_password(self) -> str | None:
+        """The database's password, if one is given and the cluster has another or none."""
+        if not (self.spec.queue.database and (password := os.environ.get("PGPASSWORD"))):
+            return None
+        return None if self.objects and self.objects.database_password() == password else password
+
     @cached_property
     def person(self) -> Person:
         return administrator_of(self.spec, self.site)
@@ -135,7 +162,9 @@ class Comparison:
     def _first_installation(self) -> Iterator[str]:
         if self.values["agents"]:
             yield f"Start the agent on the nodes of {listed(self.values['pools'])}"
-        if host := self.volume_host:
+        if url := self.spec.queue.database:
+            where = f"in {url}, and a standby"
+        elif host := self.volume_host:
             where = f"in {VOLUME_FOLDER} on {host.node}"
         else:
             where = f"on a volume of the {self.spec.queue.storage_class or 'default'} storage class"
@@ -145,6 +174,8 @@ class Comparison:
 
     def _changes_to(self, installed: Revision) -> Iterator[str]:
         assert self.objects
+        if self.values_for_move:
+            yield f"Move the queue's database to {self.spec.queue.database}, and start a standby"
         if self.replaces_volume and self.volume_host:
             yield f"Start an EMPTY queue on {self.volume_host.node}; the old one stays on {self.volume_node}"
         if changed := [
@@ -158,6 +189,8 @@ class Comparison:
 
     def changes(self) -> list[str]:
         changes = self.release_changes()
+        if self.new_password:
+            changes.append("Give the queue's server the database's password from PGPASSWORD")
         if self.missing_labels:
             changes.append(f"Let {listed(self.missing_labels)} take jobs")
         if self.objects and not changes and (obstacle := self.objects.server_obstacle()):

@@ -22,6 +22,7 @@ from gpuyard.spec.schema import ClusterSpec
 Say = Callable[[str], None]
 
 _SERVER_UID = 65532
+_ONE_ADDRESS = "Note: users reach the queue through one host; set `address` under [queue] to outlive it."
 
 
 class Installed(NamedTuple):
@@ -43,6 +44,12 @@ def install(spec: ClusterSpec, site: Site, say: Say) -> Installed:
     needs_helm, person = bool(found.release_changes()), found.person
     for node, labels in found.missing_labels.items():
         objects.label(node, labels)
+    if found.new_password:
+        objects.save_database_password(found.new_password)
+    if needs_helm and (values := found.values_for_move):
+        say(f"moving the queue's database to {spec.queue.database}")
+        release_on(site).install(CHART, values)
+        wait_for(objects.server_obstacle, say)
     if needs_helm:
         say(f"{'updating' if found.installed else 'starting'} the agent and the queue's server")
         if found.replaces_volume:
@@ -62,6 +69,11 @@ def install(spec: ClusterSpec, site: Site, say: Say) -> Installed:
     size = f"{counted(sum(len(each['gpus']) for each in nodes), 'GPU')} on {counted(len(nodes), 'node')}"
     lines = [
         *(f"Note: {note}." for note in found.sharing.notes),
+        *(
+            [_ONE_ADDRESS]
+            if spec.queue.database and site.hosts and not (spec.queue.address or site.address)
+            else []
+        ),
         *(
             f"Note: unset {name}, or commands ignore this login."
             for name in filter(os.environ.get, LOGIN_OVERRIDES)
@@ -96,6 +108,7 @@ def remove(spec: ClusterSpec, site: Site, say: Say) -> None:
         objects.delete_jobs()
         release_on(site).uninstall()
         objects.delete_volume()
+        objects.delete_database_password()
         wait_for(objects.removal_obstacle, say)
         if host:
             kept = f"{VOLUME_FOLDER}.{time.strftime('%Y%m%d-%H%M%S')}"

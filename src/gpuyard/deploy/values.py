@@ -59,6 +59,8 @@ def chart_values(
     }
     if site.hosts:
         server |= {"serviceType": "NodePort", "nodePort": spec.queue.port}
+    if url := spec.queue.database:
+        server["database"] = {"url": url}
     if volume_host:
         server["storage"] = {"local": {"node": volume_host.node, "path": VOLUME_FOLDER}}
     values = {

@@ -80,7 +80,7 @@ def has_unfetched_files(spool: Spool) -> bool:
 def stored_deliveries(home: Home, name: str, jobs: Iterable[int] = ()) -> list[StoredDelivery]:
     """Those that are `WAITING` or `DELIVERED`, of these jobs or of all, in the order of their ends."""
     found, wanted = [], set(jobs)
-    for attempt in _attempts(home):
+    for attempt in stored_attempts(home):
         if not wanted or attempt.job in wanted:
             spool = Spool(home.spool, attempt.job, attempt.number, attempt.task)
             if delivery := read_delivery(spool, name):
@@ -88,7 +88,7 @@ def stored_deliveries(home: Home, name: str, jobs: Iterable[int] = ()) -> list[S
     return sorted(found, key=lambda each: each.delivery["ended_at"])
 
 
-def _attempts(home: Home) -> Iterator[AttemptId]:
+def stored_attempts(home: Home) -> Iterator[AttemptId]:
     for name in os.listdir(home.spool) if home.spool.exists() else ():
         with suppress(ValueError, TypeError):
             yield AttemptId(*map(int, name.split(".")))

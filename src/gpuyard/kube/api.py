@@ -109,7 +109,10 @@ class Api:
     ) -> Json:
         """Make a request that does not wait for its turn behind others."""
         with failing_to(f"{method} {path}"):
-            response = await self._client.request(method, path, json=body, params=params, timeout=timeout_s)
+            headers = {"Content-Type": "application/merge-patch+json"} if method == "PATCH" else {}
+            response = await self._client.request(
+                method, path, json=body, params=params, headers=headers, timeout=timeout_s
+            )
             if response.is_error:
                 raise _refusal(response.status_code, response.content)
             answer: Json = response.json()

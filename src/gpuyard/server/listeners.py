@@ -15,6 +15,20 @@ _BACKLOG = 1024
 
 
 @contextmanager
+def lock_home(home: Home) -> Iterator[None]:
+    home.prepare()
+    with home.server_lock.open("ab") as lock:
+        try:
+            os.lockf(lock.fileno(), os.F_TLOCK, 0)
+        except (BlockingIOError, PermissionError):
+            command = "systemctl stop gpuyard" if home.is_system else "gpuyard stop"
+            raise GpuyardError(
+                f"a server is already running in {home.path}; end it with `{command}`"
+            ) from None
+        yield
+
+
+@contextmanager
 def claim_home(home: Home) -> Iterator[socket.socket]:
     """Lock the home, and only then replace its socket: an old one may belong to a live server."""
     if home.is_system:
@@ -26,14 +40,7 @@ def claim_home(home: Home) -> Iterator[socket.socket]:
             if not folder.exists():
                 folder.mkdir()
                 folder.chmod(0o755)
-    home.prepare()
-    with home.server_lock.open("ab") as lock:
-        try:
-            os.lockf(lock.fileno(), os.F_TLOCK, 0)
-        except (BlockingIOError, PermissionError):
-            raise GpuyardError(
-                f"a server is already running in {home.path}; end it with `gpuyard stop`"
-            ) from None
+    with lock_home(home):
         home.socket.unlink(missing_ok=True)
         with socket.socket(socket.AF_UNIX) as listener:
             with home.socket_address() as address:

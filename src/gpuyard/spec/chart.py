@@ -89,6 +89,8 @@ def values_schema() -> dict[str, Any]:
                 config=text,
                 jobsNamespace=text,
                 storage=table(size=text, className=text, local=table(node=text, path=text)),
+                database=table(url=text, secret=text, standby={"type": "boolean"}),
+                backupClaim=text,
                 serviceType={"enum": ["ClusterIP", "NodePort", "LoadBalancer"]},
                 nodePort={"type": "integer", "minimum": 0, "maximum": 65535},
                 serviceAnnotations=selector,

@@ -2,8 +2,9 @@
 
 from typing import Annotated, Any
 
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
+from gpuyard.common.database_urls import checked_url
 from gpuyard.spec.fields import USER_PATTERN, HostPath, Line, Size, Table
 
 
@@ -20,6 +21,8 @@ class Queue(Table):
     """The image of jobs that name none, in place of the bundle's."""
     host: Line | None = None
     """The host that keeps the server's database. By default the first control-plane host."""
+    database: Annotated[Line, AfterValidator(checked_url)] | None = None
+    """A PostgreSQL database for the queue and its standby. `up` takes the password from PGPASSWORD."""
     storage_class: Line | None = None
     """The storage class of the server's volume, in place of a folder on `host` or the default class."""
     storage_gb: Size = 20

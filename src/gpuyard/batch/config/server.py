@@ -166,6 +166,16 @@ class Config(Table):
     """Seconds between samples of what each job uses."""
     keep_output_days: float | None = Field(default=None, gt=0)
     """Delete the output that the server keeps this long after its whole job ended. By default it stays."""
+    keep_records_days: float | None = Field(default=None, ge=1)
+    """Delete a job's records and output this long after it ended. Usage totals stay, and by default all."""
+    copy_output_mib: int = Field(default=256, ge=1)
+    """On a cluster with PostgreSQL, how much of a task's output and files is copied there for a standby."""
+    backup_hours: float | None = Field(default=None, ge=0)
+    """Hours between backups, or 0 for none. By default 24 on a shared server, and 0 on a private one."""
+    backup_folder: str = Field(default="backups", pattern="^[^\0]+$")
+    """Where those go, in the server's home unless the path is absolute. Choose another disk if you can."""
+    keep_backups: int = Field(default=7, ge=1)
+    """How many of those stay."""
     max_output_mib: int = Field(default=102400, ge=1)
     """The most output that the server keeps for one job, and at most half of its disk. A job fails there."""
     max_jobs: int = Field(default=1_000_000, ge=1)

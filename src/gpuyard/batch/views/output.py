@@ -8,6 +8,7 @@ from typing import NamedTuple
 from gpuyard.batch.caller import Caller
 from gpuyard.batch.dispatcher import Dispatcher
 from gpuyard.batch.state.job import Job
+from gpuyard.batch.storage.file_copies import check_present
 from gpuyard.common.errors import NotFoundError, RefusedError
 from gpuyard.common.json_types import Json
 from gpuyard.jobs.home import Home
@@ -48,6 +49,7 @@ class OutputQueries:
             latest = dispatcher.store.history.last_attempt(job_id, task)
             attempt, has_ended = attempt or latest or None, not job.unfinished & job.only(task)
             spool = Spool(self._home.spool, job_id, attempt or 0, task)
+            dispatcher.store.files.fetch(spool.path)
             chunks = {stream: _read(spool, job_id, stream, offsets[stream]) for stream in STREAMS}
             if attempt and attempt < latest and not any(chunks.values()):
                 attempt, offsets = attempt + 1, dict.fromkeys(STREAMS, 0)
@@ -73,6 +75,7 @@ class OutputQueries:
         has_ended = not job.unfinished & job.only(task)
         attempt = store.history.last_attempt(job_id, task)
         spool = Spool(self._home.spool, job_id, attempt, task)
+        store.files.fetch(spool.path)
         return {
             "files": places["files"] if host else {},
             "kept": places["kept"],
@@ -84,7 +87,8 @@ class OutputQueries:
 
 def _read(spool: Spool, job: int, stream: Stream, offset: int) -> bytes:
     try:
-        chunk = spool.read(stream, offset)
+        if not (chunk := spool.read(stream, offset)):
+            check_present(f"{spool.folder}/{stream}")
         # What was deleted reads as zeros.
         if chunk[:1] == b"\0" and spool.is_deleted(stream, offset):
             raise NotFoundError(

@@ -1,6 +1,8 @@
 {{- if .Values.server.enabled }}
 {{- $name := include "gpuyard.server" . }}
 {{- $server := .Values.server }}
+{{- $database := $server.database }}
+{{- $hasStandby := and $database.url $database.standby }}
 {{- $tls := $server.tlsSecret | default (printf "%s-tls" $name) }}
 {{- /* The volume holds the queue and all history. */}}
 {{- $kept := dict "helm.sh/resource-policy" "keep" }}
@@ -35,6 +37,7 @@ data: {{ toJson .data }}
 data: {{ dict "tls.crt" (b64enc $made.Cert) "tls.key" (b64enc $made.Key) "ca.crt" (b64enc $authority.Cert) | toJson }}
 {{- end }}
 {{- end }}
+{{- if not $hasStandby }}
 {{- $local := $server.storage.local }}
 {{- if $local.node }}
 ---
@@ -71,6 +74,7 @@ spec:
   {{- else if $server.storage.className }}
   storageClassName: {{ $server.storage.className | quote }}
   {{- end }}
+{{- end }}
 ---
 apiVersion: v1
 kind: Service
@@ -86,6 +90,9 @@ spec:
   selector:
     app.kubernetes.io/instance: {{ .Release.Name | quote }}
     app.kubernetes.io/component: server
+    {{- if $database.url }}
+    gpuyard.io/leader: "true"
+    {{- end }}
   ports: [{name: https, port: 8750, targetPort: https{{ with $server.nodePort }}, nodePort: {{ int . }}{{ end }}}]
 ---
 apiVersion: apps/v1
@@ -94,8 +101,13 @@ metadata:
   name: {{ $name | quote }}
   labels: {{- include "gpuyard.labels" . | nindent 4 }}
 spec:
+  {{- if $hasStandby }}
+  replicas: 2
+  strategy: {type: RollingUpdate, rollingUpdate: {maxSurge: 0, maxUnavailable: 1}}
+  {{- else }}
   replicas: 1
   strategy: {type: Recreate}
+  {{- end }}
   selector:
     matchLabels:
       app.kubernetes.io/instance: {{ .Release.Name | quote }}
@@ -114,6 +126,17 @@ spec:
       imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
       nodeSelector: {{ merge (dict) $server.nodeSelector (dict "kubernetes.io/os" "linux") | toJson }}
       tolerations: {{ toJson $server.tolerations }}
+      {{- if $hasStandby }}
+      # On different nodes, unless there is only one.
+      topologySpreadConstraints:
+        - maxSkew: 1
+          topologyKey: kubernetes.io/hostname
+          whenUnsatisfiable: DoNotSchedule
+          nodeTaintsPolicy: Honor
+          matchLabelKeys: [pod-template-hash]
+          labelSelector:
+            matchLabels: {app.kubernetes.io/instance: {{ .Release.Name | quote }}, app.kubernetes.io/component: server}
+      {{- end }}
       securityContext:
         runAsNonRoot: true
         runAsUser: 65532
@@ -133,8 +156,14 @@ spec:
             - --listen=0.0.0.0:8750
             - --tls-cert=/etc/gpuyard-tls/tls.crt
             - --tls-key=/etc/gpuyard-tls/tls.key
-          env:
+          env: &env
             - {name: GPUYARD_HOME, value: /data/home}
+            {{- with $database.url }}
+            - {name: GPUYARD_DATABASE, value: {{ replace "$" "$$" . | quote }}}
+            - {name: GPUYARD_DATABASE_PASSWORD_FILE, value: /etc/gpuyard-database/password}
+            - {name: POD_NAME, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
+            - {name: GPUYARD_SERVER_POD, value: {{ printf "%s/$(POD_NAME)" $.Release.Namespace | quote }}}
+            {{- end }}
             {{- range $server.extraEnv }}
             - {{ toJson . }}
             {{- end }}
@@ -145,14 +174,42 @@ spec:
           readinessProbe: {httpGet: {path: /livez, port: https, scheme: HTTPS}, periodSeconds: 5, timeoutSeconds: 5}
           resources: {{ toJson $server.resources }}
           terminationMessagePolicy: FallbackToLogsOnError
-          securityContext: {allowPrivilegeEscalation: false, readOnlyRootFilesystem: true, capabilities: {drop: [ALL]}}
-          volumeMounts:
+          securityContext: &limits {allowPrivilegeEscalation: false, readOnlyRootFilesystem: true, capabilities: {drop: [ALL]}}
+          volumeMounts: &mounts
             - {name: data, mountPath: /data}
             - {name: settings, mountPath: /etc/gpuyard, readOnly: true}
             - {name: tls, mountPath: /etc/gpuyard-tls, readOnly: true}
             - {name: tmp, mountPath: /tmp}
+            {{- if $database.url }}
+            - {name: database, mountPath: /etc/gpuyard-database, readOnly: true}
+            {{- end }}
+            {{- if $server.backupClaim }}
+            - {name: backups, mountPath: /backups}
+            {{- end }}
+      {{- if and $database.url (not $hasStandby) }}
+      initContainers:
+        - name: move-database
+          image: {{ include "gpuyard.image" . }}
+          imagePullPolicy: {{ .Values.image.pullPolicy }}
+          command: [sh, -c, '[ ! -e /data/home/jobs.db ] || exec gpuyard move-database "$GPUYARD_DATABASE"']
+          env: *env
+          resources: {{ toJson $server.resources }}
+          terminationMessagePolicy: FallbackToLogsOnError
+          securityContext: *limits
+          volumeMounts: *mounts
+      {{- end }}
       volumes:
+        {{- if $hasStandby }}
+        - {name: data, emptyDir: {}}
+        {{- else }}
         - {name: data, persistentVolumeClaim: {claimName: {{ $name | quote }}}}
+        {{- end }}
+        {{- if $database.url }}
+        - {name: database, secret: {secretName: {{ $database.secret | quote }}, defaultMode: 288, optional: true}}
+        {{- end }}
+        {{- with $server.backupClaim }}
+        - {name: backups, persistentVolumeClaim: {claimName: {{ . | quote }}}}
+        {{- end }}
         - {name: settings, configMap: {name: {{ $name | quote }}}}
         - {name: tls, secret: {secretName: {{ $tls | quote }}, defaultMode: 288}}
         - {name: tmp, emptyDir: {}}

@@ -13,6 +13,7 @@ from gpuyard.batch.config.users import User
 from gpuyard.batch.runner import INPUT_CUT_OFF, RunnerListener
 from gpuyard.batch.state.attempt import Attempt, Signal
 from gpuyard.batch.state.hardware import may_be_hardware
+from gpuyard.batch.storage.file_copies import FileCopies
 from gpuyard.common.json_types import Json
 from gpuyard.common.retry import pauses
 from gpuyard.hardware.pci import parse_address
@@ -73,6 +74,7 @@ class PodAttempt:
         manager: PodManager,
         listener: RunnerListener,
         home: Home,
+        copies: FileCopies,
     ) -> None:
         self.attempt, self.pods, self._master = attempt, pods, pods[0]
         self._manager, self._listener = manager, listener
@@ -91,7 +93,7 @@ class PodAttempt:
         self._deadlines = Deadlines(attempt, self.task.deadlines)
         self._calls = RemoteCommands(attempt, pods, self._member_failed)
         self.commands = CommandTable(pods, attempt.nonce, self._deadlines, self._command_script)
-        self.folder = TravellingFolder(attempt, launch, self._script, home, manager.cache.config)
+        self.folder = TravellingFolder(attempt, launch, self._script, home, manager.cache.config, copies)
         self._collector = Collector(pods, self._kept, self._output, self.folder)
         self._links = [ClientLink(pod, attempt.credential, home) for pod in pods]
         self.has_passed_prolog = False
@@ -163,6 +165,7 @@ class PodAttempt:
             with suppress(OSError):
                 self._spool.mark_started()
                 self.folder.save()
+        await self.folder.copy_for_standby(self._report_progress)
         return replace(result, was_warned=self._deadlines.was_warned)
 
     async def _poll_until_ended(self) -> ExitResult:

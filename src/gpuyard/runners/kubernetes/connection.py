@@ -7,16 +7,16 @@ from pathlib import Path
 
 from gpuyard.common.retry import pauses
 from gpuyard.kube.client import KubeError
-from gpuyard.runners.kubernetes.lease import RENEW_S, Lease
+from gpuyard.runners.kubernetes.lease import RENEW_S, Lease, Term
 from gpuyard.runners.kubernetes.nodes.cache import ClusterCache
 
 log = logging.getLogger(__name__)
 
 
 class ClusterConnection:
-    def __init__(self, cache: ClusterCache, home: Path) -> None:
+    def __init__(self, cache: ClusterCache, home: Path, term: Term | None) -> None:
         self._cache = cache
-        self._lease = Lease(cache.api, cache.namespace, cache.server, home)
+        self._lease = Lease(cache.api, cache.namespace, cache.server, home, term)
         self._error: str | None = None
 
     @property

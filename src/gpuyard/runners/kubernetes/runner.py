@@ -13,10 +13,12 @@ from gpuyard.batch.config.users import User, owner_of
 from gpuyard.batch.runner import Capabilities, NotReadyError, OutputLocations, PreparedStart, RunnerListener
 from gpuyard.batch.state.attempt import Attempt, Signal
 from gpuyard.batch.state.job import Job
+from gpuyard.batch.storage.file_copies import FileCopies
 from gpuyard.common.background import start_background
 from gpuyard.common.errors import GpuyardError, RefusedError
 from gpuyard.common.json_types import Json
 from gpuyard.common.retry import pauses
+from gpuyard.jobs.folders import archive_path
 from gpuyard.jobs.home import Home
 from gpuyard.jobs.types import AttemptId, ExitResult, LaunchSpec, RunSettings, SignalTarget
 from gpuyard.runners.kubernetes.attempt import PodAttempt, UnrecordedTaskError
@@ -25,6 +27,7 @@ from gpuyard.runners.kubernetes.commands.table import CommandTable
 from gpuyard.runners.kubernetes.connection import ClusterConnection
 from gpuyard.runners.kubernetes.folders.admission import check_folder
 from gpuyard.runners.kubernetes.hooks import run_hook
+from gpuyard.runners.kubernetes.lease import Term
 from gpuyard.runners.kubernetes.nodes.source import ClusterNodes
 from gpuyard.runners.kubernetes.pods.builder import PodBuilder
 from gpuyard.runners.kubernetes.pods.manager import Pod, PodManager
@@ -57,11 +60,22 @@ class _IdlePods:
 class PodRunner(CommandCalls):
     capabilities = Capabilities("kubernetes", spans_nodes=True, fault_wait_s=3.5)
 
-    def __init__(self, home: Home, nodes: ClusterNodes, is_recorded: IsRecorded, may_wait: bool) -> None:
+    def __init__(
+        self,
+        home: Home,
+        nodes: ClusterNodes,
+        is_recorded: IsRecorded,
+        may_wait: bool,
+        copies: FileCopies | None = None,
+        term: Term | None = None,
+    ) -> None:
         """With `may_wait` the runner opens even if the cluster can't be used, and keeps trying it."""
         self.node_source, self._cache, self._home = nodes, nodes.cache, home
-        self.manager = PodManager(self._cache)
-        self._connection, self._may_wait = ClusterConnection(self._cache, home.path), may_wait
+        self.manager, self._copies = (
+            PodManager(self._cache, term.number if term else 0),
+            copies or FileCopies(),
+        )
+        self._connection, self._may_wait = ClusterConnection(self._cache, home.path, term), may_wait
         self._is_recorded = is_recorded
         self._unrecorded = UnrecordedPods(self.manager, is_recorded, home.path / "unrecorded")
         self._refusals = Refusals()
@@ -133,7 +147,10 @@ class PodRunner(CommandCalls):
         return self._builder.validate_launch(launch)
 
     def check_folder(self, user: User, launch: Json) -> list[str]:
-        return check_folder(self._home, self._cache.config.kubernetes, user, launch)
+        warnings = check_folder(self._home, self._cache.config.kubernetes, user, launch)
+        if key := launch.get("folder_key"):
+            self._copies.touch(archive_path(self._home, user.uid, key))
+        return warnings
 
     def _reusable(self) -> list[_IdlePods]:
         return [
@@ -187,7 +204,9 @@ class PodRunner(CommandCalls):
             if until > time.monotonic():
                 raise RefusedError(why)
             user = owner_of(attempt.job, self._cache.config)
-            running = PodAttempt(attempt, launch, user, pods, self.manager, self._listener, self._home)
+            running = PodAttempt(
+                attempt, launch, user, pods, self.manager, self._listener, self._home, self._copies
+            )
             has_own_folder = running.folder.has_own_volume
             manifests = (
                 [] if reused else self._builder.manifests(attempt, launch, running.task, pods, has_own_folder)
@@ -215,7 +234,9 @@ class PodRunner(CommandCalls):
         except GpuyardError:
             # The owner's account was removed while the task ran.
             user = User(attempt.job.owner, -1, -1, "/", "/bin/sh")
-        running = PodAttempt(attempt, launch(), user, pods, self.manager, self._listener, self._home)
+        running = PodAttempt(
+            attempt, launch(), user, pods, self.manager, self._listener, self._home, self._copies
+        )
         if attempt.may_have_run:
             running.resume(partial(self._is_recorded, attempt.job.id))
         self._follow(running, [])

@@ -73,5 +73,5 @@ async def read_delivery(
 @routes.delete("/deliveries/{job}/{task}/{attempt}")
 async def close_delivery(job: Id, task: Id, attempt: Id, app: AppStateDep, caller: CallerDep) -> JSONResponse:
     """The caller has stored these files, so the server may delete them."""
-    app.folders.mark_delivered(caller, AttemptId(job, task, attempt))
+    await app.folders.mark_delivered(caller, AttemptId(job, task, attempt))
     return JSONResponse({})

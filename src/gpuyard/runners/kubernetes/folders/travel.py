@@ -9,13 +9,16 @@ import posixpath
 import shlex
 import shutil
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import BinaryIO
 
 from gpuyard.batch.config.server import Config
 from gpuyard.batch.state.attempt import Attempt
 from gpuyard.batch.state.job import DEPENDENCIES
+from gpuyard.batch.storage.file_copies import FileCopies, check_present
+from gpuyard.common.errors import NotFoundError, StorageError
+from gpuyard.common.retry import pauses
 from gpuyard.common.text import counted, listed
 from gpuyard.jobs import folders
 from gpuyard.jobs.home import Home
@@ -41,10 +44,17 @@ _USE_A_VOLUME = "run the job in a folder on a shared volume"
 
 class TravellingFolder:
     def __init__(
-        self, attempt: Attempt, launch: LaunchSpec, script: TaskScript, home: Home, config: Config
+        self,
+        attempt: Attempt,
+        launch: LaunchSpec,
+        script: TaskScript,
+        home: Home,
+        config: Config,
+        copies: FileCopies,
     ) -> None:
         self._attempt, self._launch, self._script, self._home = attempt, launch, script, home
         self._spool = Spool(home.spool, attempt.job.id, attempt.number, attempt.task)
+        self._copies, self._copy_mib = copies, config.copy_output_mib
         self._max_output_mib, folder = config.max_output_mib, script.task.folder
         settings = with_own_volumes(
             config.kubernetes.for_folder(launch.cwd, launch.folder_key), launch.volumes
@@ -110,6 +120,16 @@ class TravellingFolder:
             (partial := self._spool.path / "delivery.new").write_text(text)
             partial.replace(self._spool.path / folders.WAITING)
 
+    async def copy_for_standby(self, report: Callable[[str], None]) -> None:
+        """The attempt's folder must be in the database before its end is."""
+        for pause_s in pauses():
+            try:
+                await self._copies.save(self._spool.path, self._copy_mib, self._attempt.job.owner)
+                return
+            except (StorageError, OSError) as error:
+                report(f"its output can't be copied for the standby: {error}")
+            await asyncio.sleep(pause_s)
+
     def _new_delivery(self) -> folders.Delivery:
         task, launch = self._script.task, self._launch
         return {
@@ -137,9 +157,12 @@ class TravellingFolder:
         attempt, job = self._attempt, self._attempt.job
         key = self._launch.folder_key if self.has_own_volume else None
         archives = [folders.archive_path(self._home, job.spec.settings.uid, key)] if key else []
+        for archive in archives:
+            self._copies.fetch(archive)
         depends = any(getattr(job.spec.options, name) for name in DEPENDENCIES)
         if attempt.number == 1 and not depends:
             return archives
+        self._copies.fetch_deliveries(job.owner)
         jobs = () if depends else [job.id]
         waiting = await asyncio.to_thread(folders.stored_deliveries, self._home, folders.WAITING, jobs)
         fetched = await asyncio.to_thread(folders.stored_deliveries, self._home, folders.DELIVERED, jobs)
@@ -147,6 +170,11 @@ class TravellingFolder:
         since = [each for each in fetched if _fetched_at(each) > job.submitted_at]
         for earlier, spool, delivery in sorted(waiting + since, key=lambda each: each.delivery["ended_at"]):
             if self._is_needed(earlier, delivery):
+                try:
+                    for name in delivery["archives"]:
+                        check_present(spool.path / name)
+                except NotFoundError as error:
+                    raise UnstartableError(str(error)) from None
                 archives += [path for name in delivery["archives"] if (path := spool.path / name).exists()]
         return archives
 

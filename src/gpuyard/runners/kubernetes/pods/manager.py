@@ -73,7 +73,8 @@ class Pod:
         if self.is_unreachable:
             raise KubeError(f"node {self.node} is unreachable")
         if not (self._session and self._session.is_open):
-            self._session, self.has_calls = WorkerSession(self._manager.api, self.path, self._on_notice), True
+            self._session = WorkerSession(self._manager.api, self.path, self._on_notice, self._manager.term)
+            self.has_calls = True
         return await self._session.ask(commands)
 
     def run(self, script: str, on_data: Callable[[int, bytes], None], terminal: bool = False) -> Exec:
@@ -115,7 +116,8 @@ class Pod:
 
 
 class PodManager:
-    def __init__(self, cache: ClusterCache) -> None:
+    def __init__(self, cache: ClusterCache, term: int = 0) -> None:
+        self.term = term
         self.api, self.cache, namespace = cache.api, cache, cache.namespace
         self.path = f"{CORE}/namespaces/{namespace}/pods"
         self.secrets = SharedObjects(self.api, f"{CORE}/namespaces/{namespace}/secrets", cache.server)

@@ -4,12 +4,17 @@
 # shellcheck source=src/gpuyard/runners/kubernetes/worker/worker.sh
 . /gpuyard-kit/worker
 
+# TERM. That is 0 unless servers take turns, and then a pod that has seen a later one refuses this one.
 control() {
+  printf gpuyard-control > /proc/self/comm
+  if [ "${1:-0}" -gt 0 ]; then
+    true > "$S/term.$1"
+    for file in "$S"/term.*; do [ "${file##*.}" -le "$1" ] 2> /dev/null || [ ! -e "$file" ] || exit 1; done
+  fi
   # What an earlier session was still to do must not happen after this one has looked.
   for process in /proc/[0-9]*; do
-    if is_named "${process#/proc/}" gpuyard-control; then kill -s KILL "${process#/proc/}"; fi
+    if [ "$process" != /proc/$$ ] && is_named "${process#/proc/}" gpuyard-control; then kill -s KILL "${process#/proc/}"; fi
   done
-  printf gpuyard-control > /proc/self/comm
   LC_ALL=C
   [ ! -e $S/relay.wanted ] || echo client >&2
 }

@@ -19,7 +19,7 @@ _TIMEOUT_S = 30
 
 
 class WorkerSession:
-    def __init__(self, api: Api, pod_path: str, on_notice: Callable[[str], None]) -> None:
+    def __init__(self, api: Api, pod_path: str, on_notice: Callable[[str], None], term: int = 0) -> None:
         """`on_notice` gets each line that the pod sends unasked, and an empty one when the shell has gone."""
         self.is_open = True
         self._on_notice = on_notice
@@ -28,7 +28,7 @@ class WorkerSession:
         self._waiting: deque[asyncio.Future[bytes]] = deque()
         self._exec = Exec(api, pod_path, ["/bin/sh"], self._receive)
         self._exec.ended.add_done_callback(lambda _: self.close(self._exec.end_reason))
-        self._exec.send(shell_program("control") + b"control\n")
+        self._exec.send(shell_program("control") + b"control %d\n" % term)
 
     async def ask(self, commands: str) -> bytes:
         """Run shell commands and return what they print. None of them runs unless all have arrived."""
