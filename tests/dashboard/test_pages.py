@@ -17,7 +17,8 @@ from gpuyard.batch.storage.database import Database
 from gpuyard.client.connection import stop_server
 from tests.dashboard.browser import chromium
 from tests.dashboard.made_up import MadeUpCluster
-from tests.dashboard.workstation import GPUS, MARKUP, Workstation, utilization
+from tests.dashboard.workstation import CONFIG, GPUS, MARKUP, Workstation, utilization
+from tests.stats.readings import reading
 from tests.support.machines import a100_box
 from tests.support.requirements import require_program
 
@@ -81,9 +82,9 @@ def press(page, *keys):
 
 
 def test_the_map_follows_each_gpus_state_and_holder_and_the_node_keeps_its_history(page, station):
-    for address, percent in zip(GPUS[:2], (0, 93), strict=True):
-        station.machine.nvidia_state(address, utilization(percent))
+    station.machine.nvidia_state(GPUS[0], utilization(0))
     station.client.request("POST", "/v1/server/reload")
+    station.machine.nvidia_state(GPUS[0], "")
     station.submit("train", gpus=3, model="a100")
     owner = station.wait_for("train", "running")["owner"]
     go(page, "#/")
@@ -93,6 +94,9 @@ def test_the_map_follows_each_gpus_state_and_holder_and_the_node_keeps_its_histo
     expect(page.locator("[data-state=idle]")).to_contain_text("3 unmeasured")
     expect(page.locator(".gpu .holder")).to_have_text([f"{owner} train"] * 3)
 
+    station.reconfigure(f"sample_s = 0.2\n{CONFIG}")
+    for address, percent in zip(GPUS[:2], (0, 93), strict=True):
+        station.machine.nvidia_state(address, utilization(percent))
     why = {"WHY": "<i>fan</i>\x1b[2J"}
     said = station.out(f'gpuyard gpu disable {GPUS[4]} --reason "$WHY"; gpuyard gpu status; :', variables=why)
     assert r"<i>fan</i>\x1b[2J" in said
@@ -120,6 +124,27 @@ def test_the_map_follows_each_gpus_state_and_holder_and_the_node_keeps_its_histo
     expect(page.get_by_role("row").filter(has_text=GPUS[1])).to_contain_text("93%")
     go(page, "#/node?name=nowhere")
     expect(page.locator(".notice")).to_contain_text("There is no node nowhere")
+
+
+def test_a_jobs_page_plots_its_use_and_the_usage_page_sums_it(page, station):
+    station.reconfigure(f"sample_s = 0.2\n{CONFIG}")
+    for address, state in zip(GPUS, (reading(80, 300), reading(0, 60), reading()), strict=False):
+        station.machine.nvidia_state(address, state)
+    job = station.submit("plotted", gpus=3, model="a100", project="speech")
+    go(page, f"#/job?id={job['id']}")
+    expect(page.locator(".advice")).to_contain_text("1 of 3 GPUs was never used")
+    busy = page.locator(".use td[data-title=Busy]")
+    expect(busy.locator("b, .dim")).to_have_text(["80%", "0%", "no reading"])
+    heights = [
+        line.get_attribute("points").split()[0].split(",")[1]
+        for line in busy.locator("polyline:nth-of-type(1)").all()
+    ]
+    assert heights == ["7.8", "35.0"]
+    expect(page.locator(".use td[data-title=Power] b")).to_have_text(["300 W", "60 W"])
+    go(page, "#/usage")
+    by_project = page.locator(".panel", has_text="Allocated and used")
+    expect(by_project.get_by_role("row").filter(has_text="speech")).to_contain_text("40%")
+    expect(page.locator(".panel", has_text="By month")).to_contain_text(time.strftime("%B %Y"))
 
 
 def test_a_lost_gpu_keeps_its_tile_and_a_disabled_mig_card_its_holders(browser, tmp_path):

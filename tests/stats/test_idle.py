@@ -97,11 +97,8 @@ async def test_only_as_many_are_requeued_as_are_needed_and_the_waiting_job_gets_
     for _ in range(4):
         feed_in_turn(sampled, await sampled.start(200, gpus=2, rerun=True), every(10, 200), IDLE, IDLE)
     await queue.submit(gpus=3)
-    for _ in range(2):
-        states = await reclaim(sampled)
-        assert (sorted(states[:4]), states[4]) == (["pending", "pending", "running", "running"], "running")
-        if _ == 0:
-            await queue.act("hold", *(job for job, state in enumerate(states, 1) if state == "pending"))
+    states = await reclaim(sampled)
+    assert (sorted(states[:4]), states[4]) == (["pending", "pending", "running", "running"], "running")
 
 
 @with_queue

@@ -2,6 +2,7 @@
 
 import json
 import time
+from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
@@ -14,9 +15,12 @@ from gpuyard.batch.stats.record import AttemptRecord, GpuRecord
 from gpuyard.batch.stats.recorder import Recorder
 from gpuyard.batch.stats.totals import GpuTotals
 from gpuyard.common.errors import NotFoundError, StorageError
+from gpuyard.kube.load_report import LoadReport
 from tests.batch.queue import with_queue
 from tests.stats.queue import Sampled, every
 from tests.support.fake_runner import service_of, someone
+
+FORMATS = Path(__file__).parents[1] / "formats"
 
 
 @settings(max_examples=30)
@@ -127,6 +131,25 @@ async def test_usage_divides_readings_between_periods_and_counts_plain_pods(queu
     assert not sampled.usage(time.time() - 9 * 3600, start - 1)
 
 
+@pytest.mark.parametrize(
+    ("ran_s", "times", "is_judged"),
+    [(30, every(10, 30), True), (12, [2], False), (900, every(10, 300), False)],
+)
+@with_queue
+async def test_a_gpu_is_called_unused_only_on_enough_readings(queue, ran_s, times, is_judged):
+    sampled = Sampled(queue)
+    job = await sampled.start(ran_s, gpus=1)
+    sampled.feed(job, times, (0,))
+    await queue.end(job)
+    assert bool(sampled.stats(job)["advice"]) == is_judged
+
+
+def test_version_1_of_a_record_and_of_a_report_opens_whole():
+    record, report = ((FORMATS / f"{name}-1.json").read_text() for name in ("attempt-stats", "load-report"))
+    assert json.loads(AttemptRecord.decode(record).encode()) == json.loads(record)
+    assert json.loads(LoadReport.model_validate_json(report).model_dump_json()) == json.loads(report)
+
+
 def test_a_newer_record_is_refused():
     with pytest.raises(StorageError, match="upgrade gpuyard"):
         AttemptRecord.decode('{"version": 2}')
@@ -155,6 +178,6 @@ def gpu(busy, peak_mib=None, model="A100", ids="10de:20b5", memory_mib=81920):
     ],
 )
 def test_advice(gpus, cpu_part, expected):
-    advice = list(gpu_advice(gpus, cpu_part, has_fractions=True))
+    advice = list(gpu_advice(gpus, 25, cpu_part, has_fractions=True))
     assert len(advice) == len(expected), advice
     assert all(words in line for words, line in zip(expected, advice, strict=True)), advice

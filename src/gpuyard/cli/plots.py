@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from statistics import fmean
 
 _WIDTH = 30
+_NOISE = 0.02
 _BLOCKS, _PLAIN = "▁▂▃▄▅▆▇█", "_.:-=+*#"
 
 
@@ -18,5 +19,5 @@ def sparkline(values: Sequence[float | None], steps: float, top: float) -> str:
     for column in range(width):
         first, last = int(column * steps / width), int((column + 1) * steps / width)
         known = [each for each in values[first : max(last, first + 1)] if each is not None]
-        line += marks[math.ceil(round(fmean(known) / top, 2) * (len(marks) - 1))] if known else " "
+        line += marks[math.ceil(max(0, fmean(known) / top - _NOISE) * (len(marks) - 1))] if known else " "
     return line

@@ -63,7 +63,8 @@ def _print_stats(view: Json) -> None:
         _print_gpus(view)
         print()
     _print_hosts(view)
-    notes = [*view["advice"], *([f"Warning: {view['warning']}."] if view["warning"] else [])]
+    advice = ["So far:", *view["advice"]] if view["advice"] and not view["ended_at"] else view["advice"]
+    notes = [*advice, *([f"Warning: {view['warning']}."] if view["warning"] else [])]
     if any(gpu["mean_busy_percent"] is None for gpu in view["gpus"]):
         notes.append("A dash means no reading: the run was too short for a sample, or the GPU gave none.")
     if notes:

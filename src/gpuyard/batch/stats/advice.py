@@ -17,13 +17,21 @@ _LOW, _SATURATED = 0.3, 0.9
 _HEADROOM = 0.9
 # Before this, a job is mostly starting up.
 _TELLING_S = 60
+_POD_START_S = 10
 _MANY_SLOTS = 4
 _FRACTIONS = (0.25, 0.5)
 
 
-def gpu_advice(gpus: Sequence[GpuRecord], cpu_part: float | None, has_fractions: bool) -> Iterator[str]:
+def least_measured_s(ran_s: float, interval_s: float) -> float:
+    """For how long a GPU must have been read to be judged: three samples, and about half of the run."""
+    return max(2.5 * interval_s, ran_s / 2 - _POD_START_S)
+
+
+def gpu_advice(
+    gpus: Sequence[GpuRecord], least_s: float, cpu_part: float | None, has_fractions: bool
+) -> Iterator[str]:
     """`cpu_part` is how much of its slots' time the attempt has used."""
-    measured = [gpu for gpu in gpus if gpu.measured_s]
+    measured = [gpu for gpu in gpus if gpu.measured_s and gpu.measured_s >= least_s]
     used = [gpu for gpu in measured if (gpu.peak_busy_percent or 0) >= USED_FROM_PERCENT]
     if unused := len(measured) - len(used):
         yield _unused(unused, len(gpus))
@@ -35,7 +43,7 @@ def gpu_advice(gpus: Sequence[GpuRecord], cpu_part: float | None, has_fractions:
             remedy = "its CPU slots were full, so more slots may feed it faster"
         yield f"{subject} busy only {busy:.0%} of the time; {remedy}."
     # A GPU whose load is unknown may have been needed too.
-    needed = [gpu for gpu in gpus if gpu in used or not gpu.measured_s]
+    needed = [gpu for gpu in gpus if gpu in used or gpu not in measured]
     if (
         len(needed) == 1
         and busy is not None

@@ -17,7 +17,7 @@ def longest_span_s(interval_s: float) -> float:
     return 3 * interval_s + 1
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class GpuRecord:
     id: str
     card: str

@@ -6,7 +6,7 @@ from gpuyard.batch.caller import Caller
 from gpuyard.batch.dispatcher import Dispatcher
 from gpuyard.batch.state.job import Job
 from gpuyard.batch.state.nodes import whole_gpu
-from gpuyard.batch.stats.advice import gpu_advice, host_advice
+from gpuyard.batch.stats.advice import gpu_advice, host_advice, least_measured_s
 from gpuyard.batch.stats.curve import Curve
 from gpuyard.batch.stats.record import AttemptRecord, GpuRecord, HostRecord
 from gpuyard.common.errors import NotFoundError
@@ -49,6 +49,9 @@ class StatsQueries:
             max((each.memory_mib for each in grants), default=0),
         )
         cpu_part = cores / slots if cores is not None and slots else None
+        telling_s = least_measured_s(
+            ran_s, max((each.interval_s for each in record.hosts.values()), default=0)
+        )
         return {
             "version": JSON_VERSION,
             "id": job.id,
@@ -68,7 +71,9 @@ class StatsQueries:
             "peak_memory_mib": _rounded(peak_mib),
             "hosts": [_host_view(name, host, is_owners) for name, host in record.hosts.items()],
             "advice": [
-                *gpu_advice([gpu for _, gpu in gpus], cpu_part, self._dispatcher.config.gpu_fractions),
+                *gpu_advice(
+                    [gpu for _, gpu in gpus], telling_s, cpu_part, self._dispatcher.config.gpu_fractions
+                ),
                 *host_advice(slots, cores, ran_s, asked_mib, peak_mib),
             ],
             "warning": recorder.idle_warning(running)
@@ -95,7 +100,6 @@ class StatsQueries:
     def holders(self, node: str) -> list[Json]:
         """Which job holds each GPU of a node. Under a device plugin, the address is known once it runs."""
         state, holders = self._dispatcher.state, []
-        node = self._dispatcher.runner.node_source.current_name(node)
         for task, grant in state.cluster.grants_on(node).items():
             job = state.jobs[task.job]
             attempt = job.running[task.number]

@@ -40,7 +40,7 @@ class LocalSamples:
                     samples = await asyncio.to_thread(self.read, running)
                     for attempt in filter(service.is_running, old_enough):
                         service.take(attempt, attempt.host_grants[0], [samples[attempt.nonce]], interval_s)
-                if not any(each.gpus for each in old_enough):
+                if not any(each.gpus for each in running):
                     self._gpus.close()
                 due_in_s = sampled_at + interval_s - time.monotonic()
                 pause_s = min(due_in_s if due_in_s > 0 else interval_s, QUICK_S)

@@ -80,14 +80,15 @@ function hostTable(run) {
 const view = (run) =>
   run.attempt &&
   panel(
-    ["Use", h("span.dim", ` over ${duration(run.ran_s)}`, run.task !== null && `, task ${run.task}`, run.attempts > 1 && `, run ${run.attempt}`)],
+    ["Use", h("span.dim", ` over ${duration(run.ran_s)}`, !run.ended_at && " so far", run.task !== null && `, task ${run.task}`, run.attempts > 1 && `, run ${run.attempt}`)],
     run.advice.length > 0 && h("ul.advice", run.advice.map((line) => h("li", prose(line)))),
-    h("div.use", run.gpus.length > 0 && gpuTable(run), hostTable(run)),
+    run.gpus.length > 0 && gpuTable(run),
+    hostTable(run),
   );
 
 /** Without `attempt`, it follows the task's latest run. */
 export function followStats(job, task, attempt, signal) {
-  const body = h("div");
+  const body = h("div.use");
   poll(signal, 5, async () => {
     const run = await json(`../v1/jobs/${job}/stats`, { query: { task, attempt }, signal }).catch((error) => {
       // The rest of the page says what is wrong with the task or the run.

@@ -85,10 +85,14 @@ const QUOTA_COLUMNS = {
   "#Left": (quota) => number(quota.left),
 };
 
-const page = ({ usage: rows, quotas }, months) => [
+const shares = (rows) =>
   sum(rows, (row) => row.gpu_hours) > 0
     ? h("div.halves", panel("By project", chart(rows, projectOf)), panel("By user", chart(rows, (row) => row.user)))
-    : h("section.panel", empty("No GPU has been used in this time.")),
+    : h("section.panel", empty("No job has had a GPU in this time."));
+
+const page = ({ usage: rows, quotas }, months) => [
+  // Pods outside the queue have no share.
+  shares(rows.filter((row) => row.entitled > 0)),
   known(rows, "used_gpu_hours") !== null &&
     h(
       "div.halves",
