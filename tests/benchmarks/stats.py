@@ -1,7 +1,7 @@
 """What it costs to record the jobs' use: on one machine, for short tasks, on 1,000 nodes, and on disk.
 
 NVML is the stand-in under its real bindings, so the time that a real driver takes to answer is not in this.
-The nodes' reports pass through a real API server. SECONDS, NODES, TASKS, ROUNDS and DAYS set the sizes.
+The nodes' reports pass through a real API server. WINDOW_S, NODES, TASKS, ROUNDS and DAYS set the sizes.
 """
 
 import asyncio
@@ -35,8 +35,8 @@ from tests.support.machines import FakeMachine
 from tests.support.waiting import until
 from tests.support.yard import Yard
 
-SIZES = {"SECONDS": 30, "NODES": 1000, "TASKS": 3000, "ROUNDS": 5, "DAYS": 31}
-SECONDS, NODES, TASKS, ROUNDS, DAYS = (int(os.environ.get(name, size)) for name, size in SIZES.items())
+SIZES = {"WINDOW_S": 30, "NODES": 1000, "TASKS": 3000, "ROUNDS": 5, "DAYS": 31}
+WINDOW_S, NODES, TASKS, ROUNDS, DAYS = (int(os.environ.get(name, size)) for name, size in SIZES.items())
 REPORT_S = SAMPLES_IN_A_REPORT * DEFAULT_SAMPLE_S
 CONFIG, RARELY = "slots = 32\ngpu_fractions = true\n", "sample_s = 3600"
 
@@ -52,8 +52,8 @@ def cpu_s(pid):
 def cores_used(yard):
     pid = yard.client.request("GET", "/v1/server")["pid"]
     before = cpu_s(pid)
-    time.sleep(SECONDS)
-    return (cpu_s(pid) - before) / SECONDS
+    time.sleep(WINDOW_S)
+    return (cpu_s(pid) - before) / WINDOW_S
 
 
 def start_long_jobs(yard, count, gpus):
@@ -80,7 +80,7 @@ def sampling_cost(folder):
     for title, cores in (("8 jobs", whole), ("16 halves", shared)):
         figures = f"the server and its sampler take {cores:.2%} of a core, and {rest:.2%} without samples"
         # A difference below the clock's resolution counts as that.
-        percent = 100 * max(cores - rest, 0.01 / SECONDS)
+        percent = 100 * max(cores - rest, 0.01 / WINDOW_S)
         yield Result(f"Sampling 8 GPUs with {title}, % of a core", percent, 1, False, figures)
 
 
@@ -166,7 +166,7 @@ async def serve_the_reports(state):
                 assert agents.poll() is None
                 await asyncio.sleep(0.1)
             before, began = time.process_time(), time.monotonic()
-            while len(dispatcher.stats.live) < 8 * NODES or time.monotonic() < began + SECONDS:
+            while len(dispatcher.stats.live) < 8 * NODES or time.monotonic() < began + WINDOW_S:
                 assert agents.poll() is None
                 await asyncio.sleep(0.5)
             cores = (time.process_time() - before) / (seconds := time.monotonic() - began)
