@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from gpuyard.batch.views.usage_rows import usage_csv
+from gpuyard.batch.views.usage_rows import COLUMNS, usage_csv
 from gpuyard.cli.connect import connect
 from gpuyard.cli.console import AsJson, print_json, print_table
 from gpuyard.client.http import query
@@ -63,7 +63,9 @@ def usage(
     if as_json:
         print_json(answer)
     elif as_csv:
-        sys.stdout.buffer.write(usage_csv(answer["usage"], ["month"] if by_month else []).encode())
+        sys.stdout.buffer.write(
+            usage_csv(answer["usage"], ("month", *COLUMNS) if by_month else COLUMNS).encode()
+        )
     else:
         _print_usage(answer["usage"], by_month)
         if answer["quotas"]:

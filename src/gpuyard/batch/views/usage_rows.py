@@ -2,7 +2,7 @@
 
 import csv
 import io
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TypedDict
 
 from gpuyard.common.text import printable
@@ -24,14 +24,16 @@ class UsageRow(TypedDict):
     energy_wh: float | None
 
 
-def usage_csv(usage: list[UsageRow], first_columns: Sequence[str] = ()) -> str:
+COLUMNS = tuple(UsageRow.__annotations__)
+ALLOCATION_COLUMNS = COLUMNS[: COLUMNS.index("used_gpu_hours")]
+
+
+def usage_csv(usage: Sequence[Mapping[str, object]], columns: Sequence[str]) -> str:
     """The rows as CSV. Without the byte order mark, Excel would not take it for UTF-8."""
     text = io.StringIO()
-    rows = (map(_cell, row.values()) for row in usage)
+    rows = ([_cell(row.get(name)) for name in columns] for row in usage)
     # With every text quoted, a spreadsheet that splits at semicolons finds no cell within one.
-    csv.writer(text, quoting=csv.QUOTE_NONNUMERIC).writerows(
-        [[*first_columns, *UsageRow.__annotations__], *rows]
-    )
+    csv.writer(text, quoting=csv.QUOTE_NONNUMERIC).writerows([columns, *rows])
     return f"\ufeff{text.getvalue()}"
 
 

@@ -142,7 +142,7 @@ const queryOf = ({ days, from, to }) =>
   days ? { days } : { since: from ? midnight(from) : 0, until: to && midnight(to, 1) };
 
 async function download(period) {
-  const href = URL.createObjectURL(await request("../v1/usage.csv", { query: queryOf(period) }));
+  const href = URL.createObjectURL(await request("../v1/usage.csv", { query: { ...queryOf(period), readings: true } }));
   const name = period.days ? `${period.days}d` : `${period.from || "start"}-to-${period.to || "now"}`;
   h("a", { href, download: `gpuyard-usage-${name}.csv` }).click();
   URL.revokeObjectURL(href);
