@@ -11,7 +11,7 @@ from tests.stats.readings import reading
 from tests.support.machines import FakeMachine
 from tests.support.waiting import until
 
-pytestmark = pytest.mark.xdist_group("one lab at a time")
+pytestmark = [pytest.mark.xdist_group("one lab at a time"), pytest.mark.slow]
 
 T4, AMD = ["0000:04:00.0", "0000:05:00.0"], "0000:06:00.0"
 
@@ -90,7 +90,6 @@ def test_jobs_and_plain_pods_are_measured_under_dra_and_the_device_plugin(queue,
     assert stats["advice"][0].startswith("1 of 2 GPUs was never used")
 
 
-@pytest.mark.slow
 def test_a_fraction_is_held_to_its_memory_by_its_pods_processes(queue, lab):
     seconds = {"greedy": 601, "modest": 602}
     jobs = {
