@@ -1,5 +1,5 @@
 PYTHON ?= python3
-BENCH ?= throughput short_tasks scale history packing backfill waits cluster_array cluster_scale agent dashboard plan_scale
+BENCH ?= throughput short_tasks scale history packing backfill waits cluster_array cluster_scale agent stats dashboard plan_scale
 # podman or docker, and the name that the image gets.
 ENGINE ?= podman
 IMAGE ?= localhost/gpuyard:$(shell $(BIN)/hatchling version)

@@ -101,9 +101,12 @@ def main():
                     f"{MODES[node]}: {peak[node]:.0f} MiB at the peak (target: 100), "
                     f"{share:.2%} of a core (1%)"
                 )
-            verbs = [verb for verb, _ in lab.agent_requests()[requests:]]
+            # Each agent also reports its node's load once a minute.
+            verbs = [verb for verb, kind in lab.agent_requests()[requests:] if kind != "leases"]
             writes = sum(verb not in ("get", "list", "watch") for verb in verbs)
-            print(f"API requests of both in {IDLE_S} s: {len(verbs)}, of which writes: {writes} (target: 0)")
+            print(
+                f"Other requests of both in {IDLE_S} s: {len(verbs)}, of which writes: {writes} (target: 0)"
+            )
         finally:
             lab.down()
 

@@ -170,6 +170,11 @@ def test_an_agent_is_held_to_its_own_node(lab, helm):
     assert "Kubernetes' own labels" in patch(
         "n3", {"metadata": {"labels": {"node-role.kubernetes.io/control-plane": ""}}}
     )
+    leases = ("-n", "kube-node-lease")
+    until(lambda: "gpuyard.n3" in lab.kubectl("get", "leases", *leases))
+    for lease in ("n1", "n3"):
+        refusal = as_the_agent(lab, "patch", "lease", lease, *leases, "-p", json.dumps(label))
+        assert "only its own node's load" in refusal
     rights = lab.kubectl("auth", "can-i", "--list", f"--as={ACCOUNT}")
     assert not [word for word in ("secrets", "pods", "*.*") if word in rights]
 

@@ -8,7 +8,7 @@ from fastapi.responses import JSONResponse, Response
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
 
 from gpuyard import __version__
-from gpuyard.batch.views.usage_rows import usage_csv
+from gpuyard.batch.views.usage_rows import ALLOCATION_COLUMNS, COLUMNS, usage_csv
 from gpuyard.common.text import printable
 from gpuyard.jobs.types import AttemptId
 from gpuyard.server.app_state import MAX_NUMBER, AppStateDep, CallerDep, Id, PeriodDep
@@ -67,9 +67,10 @@ async def show_usage(app: AppStateDep, caller: CallerDep, period: PeriodDep) -> 
 
 
 @routes.get("/usage.csv", response_class=Response)
-async def export_usage(app: AppStateDep, period: PeriodDep) -> Response:
-    """The same rows, for a spreadsheet."""
-    return Response(usage_csv(app.usage.rows(period)), media_type="text/csv")
+async def export_usage(app: AppStateDep, period: PeriodDep, readings: bool = False) -> Response:
+    """The same rows, for a spreadsheet. `readings` adds the columns on used hours and energy."""
+    columns = COLUMNS if readings else ALLOCATION_COLUMNS
+    return Response(usage_csv(app.usage.rows(period), columns), media_type="text/csv")
 
 
 @routes.get("/accounting")
