@@ -1,4 +1,4 @@
-"""The Helm chart, with the agent as a pod under its own account."""
+"""The Helm chart as `gpuyard up` installs it: the agent and the server, each under its own account."""
 
 import base64
 import json
@@ -8,82 +8,41 @@ import subprocess
 
 import pytest
 
+from gpuyard.common.errors import RefusedError
+from gpuyard.deploy import queue
+from tests.lab.installation import URL, Installation
 from tests.lab.probe import PROBE, own_nodes
 from tests.support import image
 from tests.support.guides import Guide
-from tests.support.machines import FakeMachine
 from tests.support.waiting import until
-from tests.support.yard import GPUYARD, assert_refused, gpuyard
+from tests.support.yard import assert_refused
 from tests.tools.table import LAB
 
 pytestmark = pytest.mark.xdist_group("one lab at a time")
 
 ACCOUNT = "system:serviceaccount:gpuyard:gpuyard-agent"
-SPEC = 'name = "lab"\n[pools.train]\ngpu = "T4"\nhosts = ["n3"]\nagent.mode = "{mode}"\n'
-SERVER_CONFIG = """
-[projects.vision]
-groups = ["nobody-is-in-this"]
-[users.user1]
-uid = 4001
-groups.vision = 5000
-subjects = ["system:serviceaccount:default:trainer"]
-projects = ["vision"]
-[users.root]
-uid = 0
-subjects = ["system:serviceaccount:default:admin"]
-[kubernetes]
-image = "localhost/busybox:1"
-image_pull_policy = "Never"
-cpus_per_slot = 0.25
-volumes = [{{path = "/shared", host_path = "{shared}"}}]
-"""
+SERVER = ("-n", "gpuyard", "deployment/gpuyard-server")
 
 
 @pytest.fixture(scope="module")
-def helm(lab, built_image, tmp_path_factory):
-    folder, tools = tmp_path_factory.mktemp("chart"), LAB.folder / "bin"
-    lab.import_image("n3", built_image.archive())
-    machine = FakeMachine(folder / "machine", real_nodes=True)
-    for bus in ("04", "05"):
-        machine.nvidia(f"0000:{bus}:00.0", "1eb8", "Tesla T4", 15360)
-    # The lab has no kube-proxy to lead to the API server.
-    environment = {
-        "GPUYARD_SNAPSHOT": f"/host{machine.root}",
-        "KUBERNETES_SERVICE_HOST": "10.77.0.1",
-        "KUBERNETES_SERVICE_PORT": "6443",
-    }
-    values = {
-        "image": {"repository": image.NAME, "tag": image.TAG, "pullPolicy": "Never"},
-        "extraEnv": [{"name": name, "value": value} for name, value in environment.items()],
-    }
-    values["server"] = {"extraEnv": values["extraEnv"][1:], "nodeSelector": {"kubernetes.io/hostname": "n3"}}
-    (folder / "lab.json").write_text(json.dumps(values))
-
-    def run(verb, mode=None, *more):
-        arguments = [verb, "gpuyard", "--namespace=gpuyard", "--wait", "--timeout=120s", *more]
-        if mode:
-            (folder / "cluster.toml").write_text(SPEC.format(mode=mode))
-            (folder / "pools.yaml").write_text(gpuyard("chart", "--values", folder / "cluster.toml").stdout)
-            arguments += [
-                gpuyard("chart").stdout.strip(),
-                "--create-namespace",
-                "-f",
-                "lab.json",
-                "-f",
-                "pools.yaml",
-            ]
-        command = [lab.state / "in", tools / "helm", "--kubeconfig", lab.state / "kubeconfig", *arguments]
-        result = subprocess.run(
-            command, cwd=folder, env={**os.environ, "HOME": str(folder)}, capture_output=True, text=True
-        )
-        assert result.returncode == 0, result.stderr + lab.kubectl("describe", "pods", "-n", "gpuyard")
-
-    yield run
+def installation(lab, built_image, tmp_path_factory):
+    made = Installation(lab, tmp_path_factory.mktemp("chart"), built_image.archive())
+    yield made
+    made.close()
     lab.clear()
 
 
+@pytest.fixture
+def up(installation, in_lab_network, monkeypatch):
+    monkeypatch.delenv("GPUYARD_HOME")
+    for name, value in installation.variables.items():
+        monkeypatch.setenv(name, value)
+    return installation
+
+
 def agent_pods(lab):
-    return json.loads(lab.kubectl("get", "pods", "-n", "gpuyard", "-o", "json"))["items"]
+    selector = "--selector=app.kubernetes.io/component=agent"
+    return json.loads(lab.kubectl("get", "pods", "-n", "gpuyard", selector, "-o", "json"))["items"]
 
 
 def metrics_token(lab):
@@ -102,9 +61,19 @@ def as_the_agent(lab, *arguments, input=None):
     return subprocess.run(command, input=input, capture_output=True, text=True).stderr
 
 
-def test_install(lab, helm):
+def test_install(lab, up):
     lab.kubectl("taint", "node", "n3", "gpuyard.io/not-ready=true:NoSchedule")
-    helm("install", "device-plugin")
+    spec, site = up.spec("device-plugin"), up.site()
+    changes = queue.plan(spec, site)
+    assert re.search(r"Give jobs .*/mnt", changes[2])
+    assert "/media" not in changes[2]
+    assert changes[3:] == ["Let n3 and n2 take jobs", "Log you in to the queue, where your jobs run as user2"]
+    assert f"The queue at {URL} has 2 GPUs on 2 nodes." in queue.install(spec, site, print).lines[-2]
+    assert queue.plan(spec, site) == []
+    queue.install(spec, site, print)
+    assert up.history() == ["deployed"]
+    assert queue.connection(spec).request("GET", "/v1/users")["users"][0]["logins"] == 1
+
     lab.create_pod(
         "limiter", PROBE, {"nvidia.com/gpu": 1}, {"gpuyard.io/model": "T4", "kubernetes.io/hostname": "n3"}
     )
@@ -133,9 +102,31 @@ def test_install(lab, helm):
     assert "not reported" not in lab.kubectl("logs", "-n", "gpuyard", pod["metadata"]["name"])
 
 
-def test_upgrade_to_dra_under_a_running_pod(lab, helm):
+def test_an_interrupted_upgrade_resumes_under_a_pod_and_a_job(lab, up, monkeypatch):
     container, token = lab.container_of("limiter"), metrics_token(lab)
-    helm("upgrade", "dra")
+    script = "id >> runs; until [ -e done ]; do sleep 0.1; done; echo ended"
+    job = up.out(f"echo '{script}' | qsub -terse -cwd -o out.log").strip()
+    until((up.shared / "runs").exists)
+    never_ready = ("--reuse-values", "--wait", "--set=server.nodeSelector.no=such")
+    with subprocess.Popen(
+        up.helm("upgrade", "gpuyard", up.out("gpuyard chart").strip(), *never_ready)
+    ) as helm:
+        until(lambda: up.history()[-1] == "pending-upgrade")
+        helm.kill()
+    monkeypatch.setattr("gpuyard.deploy.helm._LONGEST_PENDING_S", 0)
+    ctr = f"{LAB.folder}/bin/ctr -a /run/containerd/containerd.sock -n k8s.io"
+    lab.on_node("n3", f"{ctr} images tag {image.NAME}:{image.TAG} {image.NAME}:newer")
+    spec, site = up.spec("dra"), up.site("newer")
+    assert (
+        "image.tag: lab -> newer; pools.train.agent.mode: device-plugin -> dra" in queue.plan(spec, site)[0]
+    )
+    queue.install(spec, site, print)
+
+    assert set(lab.kubectl("get", "pods", "-n", "gpuyard", "-o", "jsonpath={..image}").split()) >= {
+        f"{image.NAME}:newer"
+    }
+    up.out(f"touch done; gpuyard wait {job}")
+    assert up.out("cat runs out.log") == "uid=4002(user2) gid=4002(4002) groups=4002(4002)\nended\n"
     assert metrics_token(lab) == token
     lab.create_claiming_pod("claimer", PROBE, "n3")
     assert own_nodes(lab, "claimer") == {"nvidia1"}
@@ -143,7 +134,14 @@ def test_upgrade_to_dra_under_a_running_pod(lab, helm):
     assert lab.container_of("limiter") == container
 
 
-def test_an_agent_is_held_to_its_own_node(lab, helm):
+def test_changes_that_would_lose_files_are_refused(up):
+    with pytest.raises(RefusedError, match="n3 has the queue's database"):
+        queue.plan(up.spec(), up.site("newer", ["n2"]))
+    with pytest.raises(RefusedError, match="jobs have /mnt, which is not mounted"):
+        queue.plan(up.spec(), up.site("newer", ["n3", "n2", "n1"]))
+
+
+def test_an_agent_is_held_to_its_own_node(lab, up):
     def patch(node, change):
         return as_the_agent(lab, "patch", "node", node, "--type=merge", "-p", json.dumps(change))
 
@@ -179,8 +177,92 @@ def test_an_agent_is_held_to_its_own_node(lab, helm):
     assert not [word for word in ("secrets", "pods", "*.*") if word in rights]
 
 
-def test_the_guide_leads_to_a_job(lab, helm, tmp_path):
+def test_a_colleague_on_a_laptop(lab, up, tmp_path):
+    """The laptop's /mnt is its own, and has the path of a folder that the hosts share."""
     lab.kubectl("delete", "pod/claimer", "resourceclaim/claimer")
+    (tmp_path / "job.sh").write_text("#!/bin/sh\nid -u; cat input; ls /dev/nvidia[0-9]\n")
+    result = up.sh(
+        f"""cd /; umount /mnt; mount -t tmpfs laptop /mnt; mkdir /mnt/project; cd /mnt/project; echo mine > input
+        {up.out("gpuyard admit user3")}
+        sbatch --quiet --wait --gpus=1 -o out.log {tmp_path}/job.sh; cat out.log""",
+        XDG_CONFIG_HOME=str(tmp_path),
+    )
+    assert result.stdout.endswith("70000\nmine\n/dev/nvidia1\n"), result.stderr
+    assert not (up.shared / "project").exists()
+    assert_refused(
+        up.sh("gpuyard run --image other true", XDG_CONFIG_HOME=str(tmp_path)), "lets an image add groups"
+    )
+    up.out("gpuyard revoke user3")
+    assert_refused(up.sh("gpuyard jobs", XDG_CONFIG_HOME=str(tmp_path)), "revoked")
+
+
+def test_the_server_maps_users_and_is_restored(lab, up, tmp_path):
+    secret = lab.kubectl("get", "secret", "-n", "gpuyard", "gpuyard-server-tls", "-o", "json")
+    (tmp_path / "ca.crt").write_bytes(base64.b64decode(json.loads(secret)["data"]["ca.crt"]))
+    for account in ("admin", "stranger", "trainer"):
+        lab.kubectl("create", "serviceaccount", account)
+
+    def sh(account, script, audience="gpuyard"):
+        token = lab.kubectl("create", "token", account, f"--audience={audience}").strip()
+        return up.sh(script, GPUYARD_SERVER=URL, GPUYARD_TOKEN=token, SSL_CERT_FILE=str(tmp_path / "ca.crt"))
+
+    result = sh("trainer", "gpuyard run -- id")
+    assert result.stdout == "uid=4001(user1) gid=4001(user1) groups=4001(user1),5000(vision)\n", result.stderr
+    assert json.loads(sh("trainer", "gpuyard jobs --all --json").stdout)["jobs"][-1]["project"] == "vision"
+    assert_refused(sh("stranger", "gpuyard jobs"), "default:stranger is not a user here")
+    assert_refused(sh("trainer", "gpuyard jobs", audience="vault"), "--audience gpuyard")
+    assert_refused(sh("admin", "gpuyard run true"), "root may not run jobs")
+
+    kubectl = [lab.state / "kubectl", "exec", "-i", *SERVER, "--", "gpuyard"]
+    backup = subprocess.run([*kubectl, "backup", "-"], input=b"", capture_output=True, check=True).stdout
+    assert up.out("qsub -terse -h -b y true") == "4\n"
+    subprocess.run([*kubectl, "restore", "-"], input=backup, check=True)
+    lab.kubectl("rollout", "restart", *SERVER)
+    lab.kubectl("rollout", "status", *SERVER)
+    assert up.out("qstat; qsub -terse -h -b y true; gpuyard logs 3 | cut -d' ' -f1") == "5\nuid=4001(user1)\n"
+    assert lab.kubectl("get", "pods,secrets,resourceclaims", "-n", "gpuyard-jobs", "-o", "name") == ""
+    assert "Traceback" not in lab.kubectl("logs", *SERVER)
+    account = "--as=system:serviceaccount:gpuyard:gpuyard-server"
+    assert not re.search("secrets|exec", lab.kubectl("auth", "can-i", "--list", "-n", "gpuyard", account))
+    lab.kubectl("delete", "serviceaccounts", "admin", "stranger", "trainer")
+
+
+def test_removal(lab, up):
+    lab.clear()
+    spec, site = up.spec(), up.site()
+    queue.remove(spec, site, print)
+    assert (queue.plan_removal(spec, site), queue.connection(spec)) == ([], None)
+    (backup,) = (up.folder / "state/gpuyard/backups").iterdir()
+    assert backup.stat().st_mode & 0o777 == 0o600
+    restored = up.sh(f"gpuyard restore {backup}", GPUYARD_HOME=str(up.folder / "restored"))
+    assert restored.returncode == 0, restored.stderr
+    assert "gpuyard-queue" not in lab.on_node("n3", "ls /var/lib")
+    assert_nothing_is_left(lab)
+
+
+def assert_nothing_is_left(lab):
+    until(lambda: not agent_pods(lab))
+    kinds = "deviceclasses,clusterroles,clusterrolebindings,validatingadmissionpolicies,roles,configmaps"
+    assert lab.kubectl("get", kinds, "-A", "-l", "app.kubernetes.io/name=gpuyard", "-o", "name") == ""
+    subprocess.run(lab.agent_command("n3", "", "--withdraw"), check=True)
+    node = lab.get("node", "n3")
+    assert not [key for key in node["metadata"]["labels"] if re.search("gpuyard|feature|product|cuda", key)]
+    assert ("GPUs" in json.dumps(node["status"]["conditions"]), lab.slices("n3")) == (False, [])
+
+
+@pytest.mark.slow
+def test_the_guides_own_helm_release_leads_to_a_job(lab, up, tmp_path):
+    environment = up.spec().queue.chart["extraEnv"]
+    values = {
+        "image": {"repository": image.NAME, "tag": image.TAG},
+        "nodeSelector": {"kubernetes.io/hostname": "n3"},
+        "extraEnv": environment,
+        "server": {"extraEnv": environment[1:], "nodeSelector": {"kubernetes.io/hostname": "n3"}},
+    }
+    install = up.helm(
+        "install", "gpuyard", up.out("gpuyard chart").strip(), "--create-namespace", "--wait", "-f-"
+    )
+    subprocess.run(install, input=json.dumps(values), text=True, check=True)
     (tmp_path / "data").mkdir()
     (tmp_path / "data").chmod(0o777)
     volume = {
@@ -192,76 +274,13 @@ def test_the_guide_leads_to_a_job(lab, helm, tmp_path):
     guide = Guide("kubernetes")
     changes = {
         "8750 &": "8750 > forwarded & trap 'kill $!' EXIT; until [ -s forwarded ]; do sleep 0.1; done",
-        "nvidia-smi -L": "ls /dev/nvidia[0-9]",
+        "nvidia-smi -L": "ls /dev/nvidia[0-9] | wc -l",
     }
     script = guide.script("Run jobs on it", change={"debian:12-slim": "localhost/busybox:1"})
-    variables = {
-        "PATH": f"{GPUYARD.parent}:{LAB.folder}/bin:{os.environ['PATH']}",
-        "KUBECONFIG": str(lab.state / "kubeconfig"),
-        "HOME": str(tmp_path),
-    }
-    command = [lab.state / "in", "bash", "-c", script + guide.script("Submit", change=changes)]
-    result = subprocess.run(command, cwd=tmp_path, env=os.environ | variables, capture_output=True, text=True)
-    assert result.stdout.endswith("uid=4001(user1) gid=4001(user1) groups=4001(user1)\n/dev/nvidia1\n"), (
-        result
-    )
-
-
-def test_the_server_maps_users_and_is_restored(lab, helm, tmp_path):
-    (tmp_path / "shared").mkdir()
-    (tmp_path / "config.toml").write_text(SERVER_CONFIG.format(shared=tmp_path / "shared"))
-    helm("upgrade", "dra", "--set=server.enabled=true", f"--set-file=server.config={tmp_path}/config.toml")
-    secret = lab.kubectl("get", "secret", "-n", "gpuyard", "gpuyard-server-tls", "-o", "json")
-    (tmp_path / "ca.crt").write_bytes(base64.b64decode(json.loads(secret)["data"]["ca.crt"]))
-    for account in ("admin", "stranger"):
-        lab.kubectl("create", "serviceaccount", account)
-    server = ["-n", "gpuyard", "deployment/gpuyard-server"]
-
-    def sh(account, script, audience="gpuyard"):
-        # The certificate names localhost, which is the pod's own in its network.
-        pid = lab.on_node("n3", "pgrep -f 'gpuyard [s]erve'").strip()
-        variables = {
-            "GPUYARD_SERVER": "https://localhost:8750",
-            "GPUYARD_TOKEN": lab.kubectl("create", "token", account, f"--audience={audience}").strip(),
-            "SSL_CERT_FILE": str(tmp_path / "ca.crt"),
-            "PATH": f"{GPUYARD.parent}:{os.environ['PATH']}",
-        }
-        command = [lab.state / "n3/in", "nsenter", "-t", pid, "-n", "sh", "-c", script]
-        return subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
-
-    result = sh("trainer", "gpuyard run -- sh -c 'id; ls /dev/nvidia[0-9]'")
-    assert (
-        result.stdout == "uid=4001(user1) gid=4001(user1) groups=4001(user1),5000(vision)\n/dev/nvidia1\n"
-    ), result.stderr
-    assert json.loads(sh("trainer", "gpuyard jobs --all --json").stdout)["jobs"][-1]["project"] == "vision"
-    assert_refused(sh("stranger", "gpuyard jobs"), "default:stranger is not a user here")
-    assert_refused(sh("trainer", "gpuyard jobs", audience="vault"), "--audience gpuyard")
-    assert_refused(sh("admin", "gpuyard run true"), "root may not run jobs")
-    assert_refused(sh("trainer", "gpuyard run --image other true"), "lets an image add groups")
-
-    kubectl = [lab.state / "kubectl", "exec", "-i", *server, "--", "gpuyard"]
-    backup = subprocess.run([*kubectl, "backup", "-"], input=b"", capture_output=True, check=True).stdout
-    assert sh("trainer", "qsub -terse -h -b y true").stdout == "3\n"
-    subprocess.run([*kubectl, "restore", "-"], input=backup, check=True)
-    lab.kubectl("rollout", "restart", *server)
-    lab.kubectl("rollout", "status", *server)
-    assert (
-        sh("trainer", "qstat; qsub -terse -h -b y true; gpuyard logs 1 | tail -n 1").stdout
-        == "4\n/dev/nvidia1\n"
-    )
-    assert lab.kubectl("get", "pods,secrets,resourceclaims", "-n", "gpuyard-jobs", "-o", "name") == ""
-    assert "Traceback" not in lab.kubectl("logs", *server)
-    account = "--as=system:serviceaccount:gpuyard:gpuyard-server"
-    assert not re.search("secrets|exec", lab.kubectl("auth", "can-i", "--list", "-n", "gpuyard", account))
-
-
-def test_uninstall(lab, helm):
-    lab.clear()
-    helm("uninstall")
-    until(lambda: not agent_pods(lab))
-    kinds = "deviceclasses,clusterroles,clusterrolebindings,validatingadmissionpolicies,roles,configmaps"
-    assert lab.kubectl("get", kinds, "-A", "-l", "app.kubernetes.io/name=gpuyard", "-o", "name") == ""
-    subprocess.run(lab.agent_command("n3", "", "--withdraw"), check=True)
-    node = lab.get("node", "n3")
-    assert not [key for key in node["metadata"]["labels"] if re.search("gpuyard|feature|product|cuda", key)]
-    assert ("GPUs" in json.dumps(node["status"]["conditions"]), lab.slices("n3")) == (False, [])
+    (tmp_path / "guide.sh").write_text(script + guide.script("Submit", change=changes))
+    output = up.out(f"cd {tmp_path}; bash guide.sh", KUBECONFIG=str(lab.state / "kubeconfig"))
+    assert output.endswith("uid=4001(user1) gid=4001(user1) groups=4001(user1)\n1\n")
+    with pytest.raises(RefusedError, match="that `up` did not make"):
+        queue.plan(up.spec(), up.site())
+    subprocess.run(up.helm("uninstall", "gpuyard"), check=True)
+    assert_nothing_is_left(lab)

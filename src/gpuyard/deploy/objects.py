@@ -91,7 +91,8 @@ class Objects:
     def node_labels(self) -> dict[str, dict[str, str]]:
         return {each["metadata"]["name"]: each["metadata"].get("labels", {}) for each in self._list(Node)}
 
-    def label(self, node: str, labels: Mapping[str, str]) -> None:
+    def label(self, node: str, labels: Mapping[str, str | None]) -> None:
+        """A value of None removes the label."""
         with _failing_to(f"label {node}"):
             self._client.patch(Node, node, {"metadata": {"labels": labels}}, patch_type=PatchType.MERGE)
 

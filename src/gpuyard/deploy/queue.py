@@ -10,10 +10,12 @@ from gpuyard.client.connection import LOGIN_OVERRIDES, Connection
 from gpuyard.client.saved_logins import forget_login
 from gpuyard.common.environment import user_state_folder
 from gpuyard.common.errors import GpuyardError, HostError, RefusedError
+from gpuyard.common.labels import POOL_LABEL
 from gpuyard.common.text import counted
 from gpuyard.deploy.administrator import log_in, logins_of
 from gpuyard.deploy.objects import Objects, wait_for
 from gpuyard.deploy.planning import Comparison, release_on
+from gpuyard.deploy.settings import SPEC_LABEL
 from gpuyard.deploy.site import Site
 from gpuyard.deploy.values import VOLUME_FOLDER
 from gpuyard.spec.chart import CHART
@@ -105,6 +107,9 @@ def remove(spec: ClusterSpec, site: Site, say: Say) -> None:
         is_copied = _back_up(spec, objects, say)
         host = next((each for each in site.hosts if each.node == found.volume_node), None)
         say("removing the agent and the queue")
+        for node, labels in objects.node_labels().items():
+            if SPEC_LABEL in labels:
+                objects.label(node, dict.fromkeys((SPEC_LABEL, POOL_LABEL)))
         objects.delete_jobs()
         release_on(site).uninstall()
         objects.delete_volume()

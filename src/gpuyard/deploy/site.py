@@ -34,4 +34,3 @@ class Site:
     has_agent: bool = True
     values: Json = field(default_factory=dict)
     """Further values for the chart."""
-    spec_file: Path | None = None

@@ -14,6 +14,7 @@ from gpuyard.jobs.types import LaunchSpec, RunSettings
 from gpuyard.kube.load_report import sampling_annotations
 from gpuyard.runners.kubernetes.pods.manager import Pod, PodManager
 from gpuyard.runners.kubernetes.pods.manifests import claim_manifest, host_mounts, job_pod
+from gpuyard.runners.kubernetes.pods.rdma import with_rdma
 from gpuyard.runners.kubernetes.worker.environment import MAX_ENVIRONMENT_BYTES, exports, secret_files
 from gpuyard.runners.task import TaskCommand
 
@@ -84,14 +85,15 @@ class PodBuilder:
         mounts, files = host_mounts(launch.volumes, settings), secret_files(task.user, launch)
         data = {name: base64.b64encode(content).decode() for name, content in files.items()}
         body, manifests = {"immutable": True, "data": data}, []
-        for pod, grant in zip(pods, attempt.host_grants, strict=True):
+        per_host = with_rdma(settings, [pod.host for pod in pods])
+        for pod, grant, own in zip(pods, attempt.host_grants, per_host, strict=True):
             secret = manager.share(pod, manager.secrets, _key(server, attempt.job.owner, body), body)
             claim = None
             if devices := [pod.host.offers[card] for card in grant.cards if pod.host.offers[card].device]:
                 key = _key(server, grant.node, *(offer.card.id for offer in devices))
                 claim = manager.share(pod, manager.claims, key, claim_manifest(devices))
             manifests.append(
-                job_pod(attempt, grant, task, pod.host, settings, mounts, secret, claim, has_own_folder)
+                job_pod(attempt, grant, task, pod.host, own, mounts, secret, claim, has_own_folder)
             )
             manifests[-1]["metadata"]["annotations"] |= sampling_annotations(
                 manager.cache.config.sample_s, grant.share
