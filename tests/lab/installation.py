@@ -97,7 +97,7 @@ class NodePort(socketserver.ThreadingTCPServer):
 
 
 class Installation:
-    """Both nodes have the account user2, and share /mnt. Each has a /media of its own."""
+    """Both nodes have the account user2, and share /media. Their /media/scratch only look alike."""
 
     def __init__(self, lab, folder, archive):
         self.lab, self.folder, self.shared = lab, folder, folder / "shared"
@@ -114,17 +114,19 @@ class Installation:
         self.shared.mkdir()
         os.chown(self.shared, 4002, 4002)
         with open("/etc/passwd") as own:
-            (folder / "passwd").write_text(f"{own.read()}user2:x:4002:4002::/mnt:/bin/sh\n")
+            (folder / "passwd").write_text(f"{own.read()}user2:x:4002:4002::/media:/bin/sh\n")
         for node in ("n2", "n3"):
-            lab.on_node(node, f"mount --bind {self.shared} /mnt; mount --bind {folder}/passwd /etc/passwd")
-            lab.on_node(node, f"mkdir {folder}/{node}; mount --bind {folder}/{node} /media")
+            lab.on_node(node, f"mount --bind {self.shared} /media; mount --bind {folder}/passwd /etc/passwd")
+            lab.on_node(
+                node, "mkdir -p /run/scratch /media/scratch; mount --bind /run/scratch /media/scratch"
+            )
         self._port = NodePort(lab)
 
     def close(self):
         self._port.shutdown()
         self._port.server_close()
         for node in ("n2", "n3"):
-            self.lab.on_node(node, "umount /mnt /media /etc/passwd")
+            self.lab.on_node(node, "umount /media/scratch /media /etc/passwd")
 
     def spec(self, mode="dra"):
         checked = check_text(
@@ -150,9 +152,9 @@ class Installation:
         ]
 
     def sh(self, script, **variables):
-        """As the administrator, on a machine that has the hosts' /mnt."""
+        """As the administrator, on a machine that has the hosts' /media."""
         path = f"{GPUYARD.parent}:{LAB.folder}/bin:{os.environ['PATH']}"
-        script = f"mount --bind {self.shared} /mnt; cd /mnt; {script}"
+        script = f"mount --bind {self.shared} /media; cd /media; {script}"
         command = [self.lab.state / "in", "unshare", "--mount", "sh", "-ec", script]
         environment = {**os.environ, "PATH": path, **variables}
         return subprocess.run(

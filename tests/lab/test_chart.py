@@ -2,7 +2,6 @@
 
 import base64
 import json
-import os
 import re
 import subprocess
 
@@ -65,8 +64,8 @@ def test_install(lab, up):
     lab.kubectl("taint", "node", "n3", "gpuyard.io/not-ready=true:NoSchedule")
     spec, site = up.spec("device-plugin"), up.site()
     changes = queue.plan(spec, site)
-    assert re.search(r"Give jobs .*/mnt", changes[2])
-    assert "/media" not in changes[2]
+    assert re.search(r"Give jobs .*/media", changes[2])
+    assert "scratch" not in changes[2]
     assert changes[3:] == ["Let n3 and n2 take jobs", "Log you in to the queue, where your jobs run as user2"]
     assert f"The queue at {URL} has 2 GPUs on 2 nodes." in queue.install(spec, site, print).lines[-2]
     assert queue.plan(spec, site) == []
@@ -137,7 +136,7 @@ def test_an_interrupted_upgrade_resumes_under_a_pod_and_a_job(lab, up, monkeypat
 def test_changes_that_would_lose_files_are_refused(up):
     with pytest.raises(RefusedError, match="n3 has the queue's database"):
         queue.plan(up.spec(), up.site("newer", ["n2"]))
-    with pytest.raises(RefusedError, match="jobs have /mnt, which is not mounted"):
+    with pytest.raises(RefusedError, match="jobs have /media, which is not mounted"):
         queue.plan(up.spec(), up.site("newer", ["n3", "n2", "n1"]))
 
 
@@ -178,11 +177,12 @@ def test_an_agent_is_held_to_its_own_node(lab, up):
 
 
 def test_a_colleague_on_a_laptop(lab, up, tmp_path):
-    """The laptop's /mnt is its own, and has the path of a folder that the hosts share."""
+    """The laptop's /media is its own, and has the path of a folder that the hosts share."""
     lab.kubectl("delete", "pod/claimer", "resourceclaim/claimer")
     (tmp_path / "job.sh").write_text("#!/bin/sh\nid -u; cat input; ls /dev/nvidia[0-9]\n")
     result = up.sh(
-        f"""cd /; umount /mnt; mount -t tmpfs laptop /mnt; mkdir /mnt/project; cd /mnt/project; echo mine > input
+        f"""cd /; umount /media; mount -t tmpfs laptop /media
+        mkdir /media/project; cd /media/project; echo mine > input
         {up.out("gpuyard admit user3")}
         sbatch --quiet --wait --gpus=1 -o out.log {tmp_path}/job.sh; cat out.log""",
         XDG_CONFIG_HOME=str(tmp_path),

@@ -20,7 +20,7 @@ def test_each_kind_of_link(lab, tmp_path):
     for node in ("n1", "n2"):
         machines[node] = machine = FakeMachine(tmp_path / node, real_nodes=True)
         machine.nvidia("0000:04:00.0", "1eb8", "Tesla T4", 15360)
-        machine.pci(CARD, "15b3", "1021", "0207", "mlx5_core")
+        machine.pci(CARD, "15b3:1021", "0207", driver="mlx5_core")
         machine.rdma_port(CARD, "mlx5_0")
         for minor, name in enumerate(("uverbs0", "rdma_cm", "umad0"), 200):
             machine.node(f"infiniband/{name}", "nvidia", minor)
