@@ -116,9 +116,7 @@ def test_an_interrupted_upgrade_resumes_under_a_pod_and_a_job(lab, up, monkeypat
     ctr = f"{LAB.folder}/bin/ctr -a /run/containerd/containerd.sock -n k8s.io"
     lab.on_node("n3", f"{ctr} images tag {image.NAME}:{image.TAG} {image.NAME}:newer")
     spec, site = up.spec("dra"), up.site("newer")
-    assert (
-        "image.tag: lab -> newer; pools.train.agent.mode: device-plugin -> dra" in queue.plan(spec, site)[0]
-    )
+    assert "image.tag: lab -> newer; pools.train.agent.mode: none -> dra" in queue.plan(spec, site)[0]
     queue.install(spec, site, print)
 
     assert set(lab.kubectl("get", "pods", "-n", "gpuyard", "-o", "jsonpath={..image}").split()) >= {
