@@ -8,6 +8,7 @@ import jsonschema
 import pytest
 
 from gpuyard.batch.config.server import Config
+from gpuyard.client.saved_logins import logins_file
 from gpuyard.common.errors import RefusedError
 from gpuyard.common.host_names import Target
 from gpuyard.deploy import queue
@@ -161,3 +162,17 @@ def test_a_directorys_account():
         "home": "/home/user1",
     }
     assert parse_identity(ACCOUNTS["root"], "0") is None
+
+
+def test_a_stored_login_leads_to_its_own_specs_queue():
+    (file := Path(logins_file())).parent.mkdir(parents=True)
+    file.touch(0o600)
+    file.write_bytes((Path(__file__).parents[1] / "formats/logins-1.json").read_bytes())
+    server = queue.connection(spec_of(HOSTS))
+    assert (server.url, server.remote.headers["Authorization"]) == (
+        "https://gpu01:30750",
+        "Bearer gpuyard_sample",
+    )
+    assert queue.connection(spec_of(HOSTS.replace("gpu[", "other["))) is None
+    queue.forget(spec_of(HOSTS))
+    assert not file.exists()

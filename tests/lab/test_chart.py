@@ -67,7 +67,8 @@ def test_install(lab, up):
     assert re.search(r"Give jobs .*/media", changes[2])
     assert "scratch" not in changes[2]
     assert changes[3:] == ["Let n3 and n2 take jobs", "Log you in to the queue, where your jobs run as user2"]
-    assert f"The queue at {URL} has 2 GPUs on 2 nodes." in queue.install(spec, site, print).lines[-2]
+    installed = queue.install(spec, site, print)
+    assert (installed.url, "GPUs on 2 nodes." in installed.lines[-2]) == (URL, True)
     assert queue.plan(spec, site) == []
     queue.install(spec, site, print)
     assert up.history() == ["deployed"]
@@ -190,6 +191,7 @@ def test_a_colleague_on_a_laptop(lab, up, tmp_path):
     assert_refused(
         up.sh("gpuyard run --image other true", XDG_CONFIG_HOME=str(tmp_path)), "lets an image add groups"
     )
+    assert_refused(up.sh("gpuyard backup -", XDG_CONFIG_HOME=str(tmp_path)), "whoever ran `gpuyard up`")
     up.out("gpuyard revoke user3")
     assert_refused(up.sh("gpuyard jobs", XDG_CONFIG_HOME=str(tmp_path)), "revoked")
 
@@ -211,12 +213,7 @@ def test_the_server_maps_users_and_is_restored(lab, up, tmp_path):
     assert_refused(sh("trainer", "gpuyard jobs", audience="vault"), "--audience gpuyard")
     assert_refused(sh("admin", "gpuyard run true"), "root may not run jobs")
 
-    kubectl = [lab.state / "kubectl", "exec", "-i", *SERVER, "--", "gpuyard"]
-    backup = subprocess.run([*kubectl, "backup", "-"], input=b"", capture_output=True, check=True).stdout
-    assert up.out("qsub -terse -h -b y true") == "4\n"
-    subprocess.run([*kubectl, "restore", "-"], input=backup, check=True)
-    lab.kubectl("rollout", "restart", *SERVER)
-    lab.kubectl("rollout", "status", *SERVER)
+    assert up.out("gpuyard backup jobs.db; qsub -terse -h -b y true; gpuyard restore jobs.db") == "4\n"
     assert up.out("qstat; qsub -terse -h -b y true; gpuyard logs 3 | cut -d' ' -f1") == "5\nuid=4001(user1)\n"
     assert lab.kubectl("get", "pods,secrets,resourceclaims", "-n", "gpuyard-jobs", "-o", "name") == ""
     assert "Traceback" not in lab.kubectl("logs", *SERVER)

@@ -11,7 +11,7 @@ from tests.support.waiting import until
 pytestmark = [pytest.mark.xdist_group("one lab at a time"), pytest.mark.slow]
 
 CARD = "0000:0c:00.0"
-REPORT = """echo $(ls /dev/infiniband 2> /dev/null) $(ip -o -4 address show eth0 | grep -o ' 10\\.7[78]') \\
+REPORT = """echo $(ls /dev/infiniband 2> /dev/null) $(ip -o -4 address show eth0 | grep -o 'inet 10.7.') \\
     $([ $(ulimit -Sl) = 64 ] && echo limited)"""
 
 
@@ -38,15 +38,15 @@ def test_each_kind_of_link(lab, tmp_path):
     try:
         await_units("infiniband", 256)
         yard.start_server()
-        assert run(2) == ["rdma_cm uverbs0 10.78"] * 2
-        assert run(1) == ["10.78 limited"]
+        assert run(2) == ["rdma_cm uverbs0 inet 10.78"] * 2
+        assert run(1) == ["inet 10.78 limited"]
         machines["n2"].rdma_port(CARD, "mlx5_0", layer="Ethernet")
         await_units("roce", 256, ["n2"])
         await_units("infiniband", 0, ["n2"])
-        assert run(2) == ["rdma_cm uverbs0 10.77"] * 2
+        assert run(2) == ["rdma_cm uverbs0 inet 10.77"] * 2
         machines["n2"].rdma_port(CARD, "mlx5_0", state="1: DOWN")
         await_units("roce", 0, ["n2"])
-        assert run(2) == ["10.78"] * 2
+        assert run(2) == ["inet 10.78"] * 2
     finally:
         yard.close()
         lab.clear()

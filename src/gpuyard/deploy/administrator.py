@@ -63,7 +63,7 @@ def log_in(
     earlier, saved = [each for each, _ in logins_of(spec) if each != url], read_logins()
     login = saved["logins"].get(url)
     if not (login and _works(url, login, person.name)):
-        admitted = json.loads(objects.run_in_server("admit", *_admit_arguments(person)))
+        admitted = json.loads(objects.run_in_server("admit", *_admit_arguments(person))[0])
         login = invitations.accept(url, admitted["code"], certificate, cluster)
     elif saved["current"] != url or login["cluster"] != cluster:
         with changing_logins() as saved:

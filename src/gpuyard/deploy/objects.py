@@ -1,11 +1,9 @@
 """The Kubernetes objects of the installed chart: reading, awaiting and deleting them."""
 
 import base64
-import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
-from tempfile import NamedTemporaryFile
 from typing import IO, Any
 
 from lightkube import ApiError
@@ -193,8 +191,10 @@ class Objects:
         ]
         return f" ({messages[-1]})" if messages else ""
 
-    def run_in_server(self, *arguments: str, output: IO[bytes] | None = None) -> bytes:
-        """Run a command of gpuyard beside the server, where it has all rights."""
+    def run_in_server(
+        self, *arguments: str, source: IO[bytes] | None = None, output: IO[bytes] | None = None
+    ) -> tuple[bytes, list[str]]:
+        """Run a command of gpuyard beside the server, where it has all rights. Return its output and messages."""
         if not (pod := self.server_pod()):
             raise GpuyardError("the queue's server is not running; `gpuyard up` says why")
         with _failing_to(f"run `gpuyard {arguments[0]}` in {pod}"):
@@ -203,15 +203,22 @@ class Objects:
                 namespace=NAMESPACE,
                 container="server",
                 command=["gpuyard", *arguments],
+                stdin=source,
                 stdout=output or True,
                 stderr=True,
                 decode=None,
                 timeout=_WAIT_S,
             )
+        messages = [
+            line.removeprefix("gpuyard: ") for line in done.stderr.decode(errors="replace").splitlines()
+        ]
         if done.exit_code:
-            last_line = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-            raise GpuyardError(last_line.removeprefix("gpuyard: "))
-        return done.stdout or b""
+            raise GpuyardError(messages[-1] if messages else f"`gpuyard {arguments[0]}` was killed in {pod}")
+        return done.stdout or b"", messages
+
+    def restart_server(self) -> None:
+        for pod in self._pods("server"):
+            self._delete(Pod, pod["metadata"]["name"])
 
     def delete_jobs(self) -> None:
         """Delete the jobs' namespace if the chart made it, and a site has no volume claims there."""
@@ -223,14 +230,6 @@ class Objects:
             return
         for pod in self._list(Pod, namespace=JOBS_NAMESPACE):
             self._delete(Pod, pod["metadata"]["name"], JOBS_NAMESPACE)
-
-    def back_up(self, path: Path) -> None:
-        """Copy the job database to a new private file."""
-        with NamedTemporaryFile(dir=path.parent, prefix=f".{path.name}.") as partial:
-            self.run_in_server("backup", "-", output=partial.file)
-            partial.flush()
-            os.fsync(partial.fileno())
-            os.link(partial.name, path)
 
     def has_volume_of(self, spec_name: str) -> bool:
         volumes = (self.claim(), self._get(PersistentVolume, SERVER, None))

@@ -13,6 +13,7 @@ from gpuyard.common.errors import GpuyardError, HostError, RefusedError
 from gpuyard.common.labels import POOL_LABEL
 from gpuyard.common.text import counted
 from gpuyard.deploy.administrator import log_in, logins_of
+from gpuyard.deploy.backups import back_up
 from gpuyard.deploy.objects import Objects, wait_for
 from gpuyard.deploy.planning import Comparison, release_on
 from gpuyard.deploy.settings import SPEC_LABEL
@@ -138,7 +139,7 @@ def _back_up(spec: ClusterSpec, objects: Objects, say: Say) -> bool:
     _backup_folder().mkdir(mode=0o700, parents=True, exist_ok=True)
     path = _backup_folder() / f"{spec.name}-{time.strftime('%Y%m%d-%H%M%S')}.db"
     try:
-        objects.back_up(path)
+        back_up(objects, path)
     except GpuyardError as error:
         raise GpuyardError(
             f"nothing was removed, as the queue's database can't be copied: {error}"
