@@ -197,9 +197,10 @@ class Connection:
         The key makes the server store it once, however often it is sent. If the server goes away for good
         instead, this raises UnknownOutcomeError. If a cluster does not share the job's folder, that is sent.
         """
-        folders = {each.get("cwd") for each in (job, job.get("defaults", {}), *job.get("jobs", ()))}
+        jobs = (job, job.get("defaults", {}), *job.get("jobs", ())) if self.login else ()
+        folders = {cwd for each in jobs if isinstance(cwd := each.get("cwd"), str)}
         # The server goes by a folder's path, and would take this machine's /home for the cluster's.
-        if not any(map(self.has_only_here, filter(None, folders))):
+        if not any(map(self.has_only_here, folders)):
             with suppress(FolderNeededError):
                 return self._submit(job, key, path)
         from gpuyard.client.folder import with_folders  # Importing tarfile is slow.

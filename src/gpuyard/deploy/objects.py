@@ -158,7 +158,7 @@ class Objects:
         return f"the queue's server{next(causes, '')}"
 
     def agent_obstacle(self) -> str | None:
-        """A node that is down is not waited for. Its agent is brought up to date when it is back."""
+        """A node that is down is not waited for, although it can hold up the update of the others."""
         down = {each["metadata"]["name"] for each in self._list(Node) if not _is_ready(each)}
         for pod in self._pods("agent"):
             if not _is_ready(pod) and (node := pod["spec"].get("nodeName")) not in down:
@@ -169,6 +169,12 @@ class Objects:
             if not _is_observed(daemons) or (done < status["desiredNumberScheduled"] and not down):
                 return f"the agents{self._warning(daemons['metadata']['name'])}"
         return None
+
+    def has_old_agents(self) -> bool:
+        statuses = (each["status"] for each in self._list(DaemonSet, namespace=NAMESPACE, labels=_OF_RELEASE))
+        return any(
+            each.get("updatedNumberScheduled", 0) < each["desiredNumberScheduled"] for each in statuses
+        )
 
     def _cause(self, pod: Json) -> str:
         status = pod.get("status", {})
@@ -194,7 +200,7 @@ class Objects:
     def run_in_server(
         self, *arguments: str, source: IO[bytes] | None = None, output: IO[bytes] | None = None
     ) -> tuple[bytes, list[str]]:
-        """Run a command of gpuyard beside the server, where it has all rights. Return its output and messages."""
+        """Run a command of gpuyard beside the server, with all rights. Return its output and messages."""
         if not (pod := self.server_pod()):
             raise GpuyardError("the queue's server is not running; `gpuyard up` says why")
         with _failing_to(f"run `gpuyard {arguments[0]}` in {pod}"):

@@ -26,6 +26,7 @@ Say = Callable[[str], None]
 
 _SERVER_UID = 65532
 _ONE_ADDRESS = "Note: users reach the queue through one host; set `address` under [queue] to outlive it."
+_OLD_AGENTS = "Note: some agents are updated only once the nodes that are down are back."
 
 
 class Installed(NamedTuple):
@@ -71,6 +72,7 @@ def install(spec: ClusterSpec, site: Site, say: Say) -> Installed:
     nodes = log_in(spec, site, objects, url, certificate, person).request("GET", "/v1/nodes")["nodes"]
     size = f"{counted(sum(len(each['gpus']) for each in nodes), 'GPU')} on {counted(len(nodes), 'node')}"
     lines = [
+        *([_OLD_AGENTS] if objects.has_old_agents() else []),
         *(f"Note: {note}." for note in found.sharing.notes),
         *(
             [_ONE_ADDRESS]
@@ -82,7 +84,7 @@ def install(spec: ClusterSpec, site: Site, say: Say) -> Installed:
             for name in filter(os.environ.get, LOGIN_OVERRIDES)
         ),
         f"The queue at {url} has {size}. Your jobs run as {person.name}.",
-        "Next: `gpuyard run -- nvidia-smi`, `qsub`, `sbatch` or `gpuyard dashboard`. "
+        "Next: `gpuyard nodes`, `qsub`, `sbatch` or `gpuyard dashboard`. "
         "`gpuyard admit NAME` lets a colleague in.",
     ]
     return Installed(url, person.name, lines)
