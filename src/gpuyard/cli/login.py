@@ -7,7 +7,6 @@ from typing import Annotated
 import typer
 
 from gpuyard.cli.console import print_table, say
-from gpuyard.client import invitations
 from gpuyard.client.connection import LOGIN_OVERRIDES, Connection
 from gpuyard.client.saved_logins import changing_logins, forget_login, read_logins
 from gpuyard.common.errors import GpuyardError, NotFoundError
@@ -29,6 +28,8 @@ def login(
 
     Example: gpuyard login https://gpu01:30750/join/CODE
     """
+    from gpuyard.client import invitations  # A job's pod has no ssl, and lists this command too.
+
     saved = read_logins()
     if url is None:
         if not saved["logins"]:

@@ -8,14 +8,14 @@ import typer
 from gpuyard.cli.connect import connect
 from gpuyard.cli.console import AsJson, print_json, print_table, say
 from gpuyard.client.connection import Connection
-from gpuyard.client.invitations import Invitation, fingerprint_of
 from gpuyard.common.errors import GpuyardError
 from gpuyard.common.json_types import Json
 from gpuyard.common.text import counted
-from gpuyard.spec.fields import USER_PATTERN
 
 
 def _user_name(name: str) -> str:
+    from gpuyard.spec.fields import USER_PATTERN
+
     if not re.fullmatch(USER_PATTERN, name):
         raise typer.BadParameter("give a user name, of letters, digits, dots, dashes and underscores")
     return name
@@ -52,6 +52,8 @@ def admit(
 
     Example: gpuyard admit user2
     """
+    from gpuyard.client.invitations import Invitation, fingerprint_of
+
     if uid is None and (gid is not None or groups or home):
         raise typer.BadParameter("--gid, --group and --home need it", param_hint="--uid")
     identity: Json = {"uid": uid, "gid": gid, "groups": dict(map(_group, groups or ())), "home": home}
