@@ -44,7 +44,7 @@ def test_each_kind_of_link(lab, tmp_path):
         await_units("roce", 256, ["n2"])
         await_units("infiniband", 0, ["n2"])
         assert run(2) == ["rdma_cm uverbs0 inet 10.77"] * 2
-        machines["n2"].rdma_port(CARD, "mlx5_0", state="1: DOWN")
+        (machines["n2"].root / "dev/infiniband/uverbs0").unlink()
         await_units("roce", 0, ["n2"])
         assert run(2) == ["inet 10.78"] * 2
     finally:
