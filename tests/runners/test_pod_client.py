@@ -23,7 +23,8 @@ def test_the_copied_python_imports_every_command(tmp_path):
     found = (
         pkgutil.walk_packages(each.__path__, f"{each.__name__}.") for each in (client, gridengine, slurm)
     )
-    names = {module.name for package in found for module in package} - {"gpuyard.client.remote"}
+    with_tls = {"gpuyard.client.remote", "gpuyard.client.invitations"}
+    names = {module.name for package in found for module in package} - with_tls
     modules = ", ".join(["gpuyard.cli.main", "pydantic.type_adapter", *names])
     program = (
         f"import sys, asyncio, {modules}; print(*(getattr(m, '__file__', '') for m in sys.modules.values()))"

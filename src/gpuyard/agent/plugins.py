@@ -1,9 +1,10 @@
-"""Runs one device plugin for each GPU resource of the node that no other plugin serves."""
+"""Runs one device plugin for each GPU resource of the node that no other plugin serves, and one for RDMA."""
 
 from gpuyard.agent.kubelet import Kubelet, vendor_of
 from gpuyard.agent.notices import Notices
 from gpuyard.agent.offer import Offer
 from gpuyard.agent.plugin import DevicePlugin, listable
+from gpuyard.agent.rdma import RdmaPlugin, rdma_resource
 
 
 class DevicePlugins:
@@ -19,6 +20,8 @@ class DevicePlugins:
         served_by_others = set(map(vendor_of, offer.other_plugins))
         devices = [each for each in listable(offer.devices) if each.unit.gpu.vendor not in served_by_others]
         wanted = {each.resource for each in devices} if offer.settings.mode == "device-plugin" else set()
+        rdma = rdma_resource(offer)
+        wanted |= {rdma} if rdma else set()
         for resource in self._plugins.keys() - wanted:
             # The kubelet knows a plugin by its resource: if this one stopped, it would drop the new one.
             self._superseded[resource] = self._plugins.pop(resource)
@@ -29,7 +32,8 @@ class DevicePlugins:
                 each.kubelet_id for each in devices if each.resource == resource
             )
             if resource not in self._plugins:
-                self._plugins[resource] = DevicePlugin(resource, self._kubelet, offer)
+                kind = RdmaPlugin if resource == rdma else DevicePlugin
+                self._plugins[resource] = kind(resource, self._kubelet, offer)
             self._plugins[resource].update(offer)
 
     @property

@@ -8,6 +8,7 @@ from typing import Annotated
 
 import typer
 
+from gpuyard.cli.connect import logged_in_cluster
 from gpuyard.cli.console import say
 from gpuyard.cli.server import database_url
 from gpuyard.common.errors import RefusedError
@@ -29,6 +30,11 @@ def backup(file: Annotated[Path, typer.Argument(help="A new file, or - for stand
     home = Home.find()
     if file != _STREAM and file.exists():
         raise RefusedError(f"{file} exists; choose another name")
+    if cluster := logged_in_cluster():
+        from gpuyard.deploy import backups
+
+        backups.back_up(cluster, None if file == _STREAM else file)
+        return
     # It holds waiting jobs' environments, so it is private from its first byte.
     with tempfile.TemporaryDirectory(dir=home.path if file == _STREAM else file.parent) as folder:
         (copy := Path(folder, "jobs.db")).touch(0o600)
@@ -58,6 +64,11 @@ def restore(
     """
     from gpuyard.batch.storage.backups import stage
 
+    if cluster := logged_in_cluster():
+        from gpuyard.deploy import backups
+
+        backups.restore(cluster, file, keep_tokens, say)
+        return
     home = Home.find()
     home.prepare()
     with tempfile.TemporaryDirectory(dir=home.path) as folder:

@@ -32,6 +32,7 @@ FUNCTIONS = {
     "remove-file": "remove_file",
     "rebuild-initramfs": "rebuild_initramfs",
     "update-grub": "update_grub",
+    "boot-kernel": "boot_kernel",
     "add-kernel-arguments": "add_kernel_arguments",
     "remove-kernel-arguments": "remove_kernel_arguments",
     "unbind-vfio": "vfio_release",

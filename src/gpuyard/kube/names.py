@@ -14,6 +14,7 @@ MIXED = "mixed"
 
 DRA_DRIVER = "gpu.gpuyard.io"
 SHARED = ".shared"
+INFINIBAND, ROCE = "rdma.gpuyard.io/infiniband", "rdma.gpuyard.io/roce"
 # The node's conditions.
 HEALTHY = "GPUsHealthy"
 OFFERED = "GPUsOffered"

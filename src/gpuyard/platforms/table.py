@@ -20,7 +20,7 @@ PLATFORMS = {"tkgi": "tkgi", "tke": "tke", "gke": "google.gke", "gce": "google.g
 _SHARED_KEYS = "gpu gpus_per_node use hosts nodes"
 # The other keys of a pool that each platform uses. A table's name stands for all of its keys.
 _POOL_KEYS = {
-    "hosts": "max_nodes driver runtime agent mig partitions vgpu",
+    "hosts": "max_nodes kernel driver runtime agent mig partitions vgpu",
     "tkgi": "max_nodes zones cpus memory_gb disk_gb labels taints tkgi agent vgpu.types mig.profiles "
     "driver.branch driver.version driver.module driver.cuda driver.cudnn driver.source",
     "tke": "max_nodes machine image zones disk_gb spot labels taints tke mig.profiles "

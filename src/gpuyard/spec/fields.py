@@ -23,6 +23,7 @@ def _beside_the_spec(path: str, info: ValidationInfo) -> str:
 
 NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,62}$"
 VERSION_PATTERN = r"^[0-9]{1,4}(\.[0-9]{1,4}){0,3}$"
+KERNEL_PATTERN = r"^[0-9]{1,3}\.[0-9]{1,3}\.[0-9]{1,4}[-+][-+.\w]{0,60}\w$"
 URL_PATTERN = r"^(https?|file)://[!#-&(-\[\]-~]+$"
 SHA256_PATTERN = r"^(sha256:)?[0-9a-fA-F]{64}$"
 HOST_PATH_PATTERN = r"^/[^\x00-\x1f]+$"

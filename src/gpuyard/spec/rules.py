@@ -26,7 +26,10 @@ INSTALLER_SUFFIXES = (".run", ".deb", ".rpm")
 
 # Where a pool names no GPU, pins are checked against the generation that every release serves.
 _ANY_NVIDIA = Kind("nvidia", "any GPU", (), None, "7.5")
-_TABLES_BY_USE = {"containers": ("driver", "runtime", "agent", "mig", "partitions"), "vgpu": ("vgpu",)}
+_TABLES_BY_USE = {
+    "containers": ("kernel", "driver", "runtime", "agent", "mig", "partitions"),
+    "vgpu": ("vgpu",),
+}
 
 
 def installer_name(url: str) -> str:

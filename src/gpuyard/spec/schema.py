@@ -9,6 +9,7 @@ from gpuyard.common.versions import parse_version
 from gpuyard.solvers.nvidia import Module, Pins
 from gpuyard.spec.agent import Agent
 from gpuyard.spec.fields import (
+    KERNEL_PATTERN,
     USER_PATTERN,
     Count,
     HostPath,
@@ -152,6 +153,8 @@ class Pool(Table):
     """The reservation that the machines come from: its name, or projects/PROJECT/reservations/NAME."""
     flex_start_hours: Annotated[int, Field(ge=1, le=168)] | None = None
     """Ask for flex-start machines, which wait for capacity, and are deleted after this many hours."""
+    kernel: Annotated[str, Field(pattern=KERNEL_PATTERN)] | None = None
+    """The kernel release that `containers` hosts run, as `uname -r` prints it. By default it is kept."""
     labels: dict[str, str] = {}
     """The nodes' Kubernetes labels, such as { team = "a" }."""
     taints: Texts = []

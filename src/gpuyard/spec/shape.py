@@ -19,6 +19,7 @@ _PATTERNS = {
     fields.URL_PATTERN: "must be an http, https or file URL, with spaces and quotes percent-encoded",
     fields.SHA256_PATTERN: "must be the 64 hexadecimal digits that sha256sum prints",
     fields.HOST_PATH_PATTERN: "must be an absolute path",
+    fields.KERNEL_PATTERN: "must be a whole release as `uname -r` prints it, such as 6.8.0-90-generic",
     fields.PATH_PATTERN: "must be a path",
     fields.USER_PATTERN: "must be a user name",
     fields.LINE_PATTERN: "must be one line of up to 255 characters, with no dash or space at its start",

@@ -18,7 +18,7 @@ from gpuyard.hosts.apply.step_scripts import step_script, undo_script
 from gpuyard.hosts.journal import CLUSTER_SETTINGS, StepRecord
 from gpuyard.hosts.plan.context import PoolContext
 from gpuyard.hosts.plan.nvidia_driver import PERSISTENCE
-from gpuyard.hosts.plan.steps import VERIFY, Planner, Step
+from gpuyard.hosts.plan.steps import KERNEL, VERIFY, Planner, Step
 from gpuyard.hosts.plan.undo import rollback_planner
 from gpuyard.hosts.survey.facts import Facts
 from gpuyard.hosts.survey.holders import GPU_NODES
@@ -32,7 +32,16 @@ State = Literal["unchanged", "changed", "needs reboot", "refused", "failed", "ha
 _STEP_TIMEOUT_S = 2 * 3600
 _MAX_ROUNDS = 12
 # The steps that are the first to use a new driver. If one of them fails, the driver is the likely cause.
-_DRIVER_TRIALS = ("reload", "load-nvidia", "start-fabric", PERSISTENCE, "cdi-nvidia", VERIFY)
+_DRIVER_TRIALS = (
+    "reload",
+    "load-nvidia",
+    "start-fabric",
+    PERSISTENCE,
+    "cdi-nvidia",
+    "load-amdgpu",
+    KERNEL,
+    VERIFY,
+)
 
 
 @dataclass(frozen=True)
@@ -126,17 +135,19 @@ class HostRun:
             return Outcome("failed", f"{error}\n{self._roll_back(planner)}")
 
     def _roll_back(self, planner: Planner) -> str:
-        """Bring back the earlier driver, and say how that ended."""
-        self._say("going back to the earlier driver")
+        """Bring back the earlier driver or kernel, and say how that ended."""
         self._planner, self.plan = planner, planner(self.facts)
+        what = "kernel" if self.plan.step(KERNEL) else "driver"
+        self._say(f"going back to the earlier {what}")
         try:
             if (outcome := self._converge()).state == "needs reboot":
-                return f"Going back to the earlier driver needs a reboot: {outcome.detail}"
+                return f"Going back to the earlier {what} needs a reboot: {outcome.detail}"
             self._maintenance.verify(self.facts)
         except GpuyardError as error:
-            return f"Going back to the earlier driver failed too: {error}"
+            return f"Going back to the earlier {what} failed too: {error}"
         self._is_rolled_back = True
-        return f"It is back on the driver {self.facts.loaded_nvidia}, which passed verify."
+        version = self.facts.kernel if what == "kernel" else self.facts.loaded_nvidia
+        return f"It is back on the {what} {version}, which passed verify."
 
     def _converge(self) -> Outcome:
         will_reboot = self.plan.needs_reboot and self._rollout.may_reboot

@@ -5,7 +5,7 @@ from threading import Event
 
 from gpuyard.hosts.apply.host_run import HostRun, Outcome, State
 from gpuyard.hosts.plan.host import DRIVERS
-from gpuyard.hosts.plan.steps import DRIVER, VERIFY
+from gpuyard.hosts.plan.steps import DRIVER, KERNEL, VERIFY
 from gpuyard.remote.parallel import in_parallel, wait_interruptibly
 
 
@@ -50,7 +50,8 @@ def roll_out(runs: Sequence[HostRun], parallel: int, on_end: Callable[[HostRun, 
             wait_interruptibly(ended[canary].wait)
             if states[canary] != "changed":
                 why = "needs --reboot" if states[canary] == "needs reboot" else "did not pass there"
-                on_end(run, Outcome("halted", f"the new driver goes to {canary.name} first, and {why}"))
+                what = "kernel" if run.plan.step(KERNEL) else "driver"
+                on_end(run, Outcome("halted", f"the new {what} goes to {canary.name} first, and {why}"))
                 return
         outcome = run.run()
         on_end(run, outcome)

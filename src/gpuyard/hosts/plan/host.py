@@ -7,19 +7,20 @@ from gpuyard.catalog.systems import System, find_system
 from gpuyard.catalog.vendors import COMPUTE_DRIVERS
 from gpuyard.common.errors import GpuyardError, RefusedError
 from gpuyard.common.text import listed
-from gpuyard.hosts.plan import runtime, services
+from gpuyard.hosts.plan import kernel, runtime, services
 from gpuyard.hosts.plan.amd_driver import AMD_DRIVER
 from gpuyard.hosts.plan.context import PoolContext
 from gpuyard.hosts.plan.passthrough import plan_passthrough
 from gpuyard.hosts.plan.rdma import plan_rdma
-from gpuyard.hosts.plan.steps import DRIVER, VERIFY, HostPlan, PlanDraft, Step
+from gpuyard.hosts.plan.steps import DRIVER, KERNEL, VERIFY, HostPlan, PlanDraft, Step
 from gpuyard.hosts.plan.undo import unverified_entries
 from gpuyard.hosts.plan.vendors import VENDOR_STEPS
 from gpuyard.hosts.survey.facts import Facts
 from gpuyard.hosts.vgpu.planning import plan_vgpu
 from gpuyard.spec.schema import Pool
 
-DRIVERS = (DRIVER, AMD_DRIVER)
+DRIVERS = (DRIVER, AMD_DRIVER, KERNEL)
+"""The steps that go to one host first, and are then verified."""
 
 _ARCHITECTURES = {"containers": ("x86_64", "aarch64"), "passthrough": ("x86_64",), "vgpu": ("x86_64",)}
 _ASSUMED_SYSTEM = "ubuntu-24.04"
@@ -91,6 +92,10 @@ def _check_system(facts: Facts, pool: Pool) -> System:
 
 def _plan_containers(draft: PlanDraft) -> None:
     facts = draft.facts
+    kernel.plan_keeping(draft)
+    if kernel.is_other_kernel(draft) and facts.gpus_of("nvidia") and not facts.installed_nvidia:
+        kernel.plan_kernel(draft, is_first=True)
+        return
     vendors = {vendor: steps for vendor, steps in VENDOR_STEPS.items() if facts.gpus_of(vendor)}
     for steps in vendors.values():
         steps.driver(draft)
@@ -109,9 +114,11 @@ def _plan_containers(draft: PlanDraft) -> None:
     # Otherwise a reboot would change the partitions, and the journal would not know how to change them back.
     services.plan_boot_service(draft, is_live=any(map(draft.plan.step, ("mig", "partitions"))))
     services.plan_agent(draft)
+    kernel.plan_kernel(draft)
     keys = {
         *(entry.record.key for entry in unverified_entries(facts)),
         *(step.key for step in draft.plan.steps),
     }
-    step = Step(VERIFY, "Run a kernel on each GPU", "the new driver has not been seen to work", is_live=True)
+    what = "kernel" if KERNEL in keys and DRIVER not in keys else "driver"
+    step = Step(VERIFY, "Run a kernel on each GPU", f"the new {what} has not been seen to work", is_live=True)
     draft.add(step, needed=bool(keys & set(DRIVERS)))

@@ -17,6 +17,7 @@ from gpuyard.hosts.survey.redaction import without_credentials, without_mirrors
 
 CONTAINERD = "containerd"
 DRIVER = "driver"
+KERNEL, KEEP_KERNEL = "kernel", "keep-kernel"
 RUNTIME = "runtime"
 VERIFY = "verify"
 

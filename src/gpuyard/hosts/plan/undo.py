@@ -6,7 +6,7 @@ from gpuyard.common.errors import GpuyardError
 from gpuyard.common.text import listed
 from gpuyard.hosts.journal import CLUSTER_SETTINGS, RESTORE_PACKAGES, JournalEntry, calls_for
 from gpuyard.hosts.plan.fabric import FABRIC
-from gpuyard.hosts.plan.steps import CONTAINERD, DRIVER, VERIFY, HostPlan, Planner, Step
+from gpuyard.hosts.plan.steps import CONTAINERD, DRIVER, KEEP_KERNEL, KERNEL, VERIFY, HostPlan, Planner, Step
 from gpuyard.hosts.survey.facts import Facts
 
 
@@ -48,10 +48,11 @@ def unverified_entries(facts: Facts) -> list[JournalEntry]:
 
 
 def rollback_planner(facts: Facts) -> Planner | None:
-    """Return a planner that brings back the driver from before an unverified one, if that can be done."""
-    chosen = [entry for entry in unverified_entries(facts) if entry.record.key in (DRIVER, FABRIC, "hold")]
-    drivers = [entry for entry in chosen if entry.record.key == DRIVER]
-    if not drivers or not all(map(_can_downgrade, drivers)):
+    """Return a planner that takes back an unverified driver or kernel, if that can be done."""
+    keys = (DRIVER, FABRIC, "hold", KERNEL, KEEP_KERNEL)
+    chosen = [entry for entry in unverified_entries(facts) if entry.record.key in keys]
+    drivers = [entry for entry in chosen if entry.record.key in (DRIVER, KERNEL)]
+    if not drivers or not all(each.record.key == KERNEL or _can_downgrade(each) for each in drivers):
         return None
     return _planner([entry for entry in chosen if entry.number >= drivers[-1].number], [])
 

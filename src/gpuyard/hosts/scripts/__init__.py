@@ -39,7 +39,7 @@ def survey_library() -> str:
 
 
 def step_library() -> str:
-    own = (f"hosts/scripts/{name}" for name in ("journal", "system", "packages", "runtime", "node"))
+    own = (f"hosts/scripts/{name}" for name in ("journal", "system", "kernel", "packages", "runtime", "node"))
     return _common_library() + _read(*own, *_BOOT_FUNCTIONS)
 
 

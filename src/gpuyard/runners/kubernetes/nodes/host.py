@@ -139,6 +139,9 @@ class Host:
     def is_unreachable(self) -> bool:
         return self._condition("Ready").get("status") == "Unknown" and not self.is_fenced
 
+    def has_resource(self, name: str) -> bool:
+        return amounts(self._status.get("allocatable", {}))[name] > 0
+
     @property
     def has_strict_groups(self) -> bool:
         return bool(self._status.get("features", {}).get("supplementalGroupsPolicy"))

@@ -234,6 +234,9 @@ class TaskScript:
     def _ulimits(self) -> Iterator[str]:
         """Set the resource limits. One that is above the container's hard limit is skipped."""
         for name, values in self.task.limits.items():
+            # RDMA needs all that the node allows, however little the submitting machine does.
+            if name == "MEMLOCK" and len(self._attempt.host_grants) > 1:
+                continue
             option, unit = _ULIMITS[name]
             for kind, value in zip("SH", values, strict=True):
                 if value is not None:
