@@ -20,7 +20,8 @@ from gpuyard.batch.admission.request import JobOptions
 from gpuyard.batch.config.server import Config
 from gpuyard.batch.service import Submission
 from gpuyard.batch.stats.service import StatsService
-from gpuyard.hardware.sampling.samples import DEFAULT_SAMPLE_S, SAMPLES_IN_A_REPORT, GpuUse, HolderSample
+from gpuyard.common.sample_times import DEFAULT_SAMPLE_S, SAMPLES_IN_A_REPORT
+from gpuyard.hardware.sampling.samples import GpuUse, HolderSample
 from gpuyard.kube import load_report
 from gpuyard.kube.api import Api
 from gpuyard.kube.load_report import HostLoad, LoadReport

@@ -14,17 +14,11 @@ from gpuyard.agent.notices import Notices
 from gpuyard.agent.offer import Offer
 from gpuyard.agent.pod_parts import parts_held
 from gpuyard.agent.pod_use import PodMeter
+from gpuyard.common.sample_times import DEFAULT_SAMPLE_S, SAMPLES_IN_A_REPORT
 from gpuyard.hardware.memory import memory_bytes
 from gpuyard.hardware.sampling.attribution import attribute
 from gpuyard.hardware.sampling.sampler import GpuSampler
-from gpuyard.hardware.sampling.samples import (
-    DEFAULT_SAMPLE_S,
-    SAMPLES_IN_A_REPORT,
-    Extras,
-    GpuSample,
-    GpuUse,
-    HolderSample,
-)
+from gpuyard.hardware.sampling.samples import Extras, GpuSample, GpuUse, HolderSample
 from gpuyard.kube.load_report import QUIET_REPORT_S, HostLoad, LoadReport, send_report
 from gpuyard.kube.node import OwnNode
 

@@ -12,7 +12,8 @@ from lightkube.models.meta_v1 import ObjectMeta, OwnerReference
 from lightkube.resources.coordination_v1 import Lease
 from pydantic import BaseModel, ConfigDict, Field
 
-from gpuyard.hardware.sampling.samples import QUICK_S, HolderSample
+from gpuyard.common.sample_times import QUICK_S
+from gpuyard.hardware.sampling.samples import HolderSample
 from gpuyard.jobs.types import WHOLE
 from gpuyard.kube.client import explained
 

@@ -18,7 +18,8 @@ from gpuyard.batch.stats.record import (
 )
 from gpuyard.batch.stats.totals import NAMESPACE_PREFIX, GpuTotals, HourlyTotals
 from gpuyard.batch.storage.jobs import Store
-from gpuyard.hardware.sampling.samples import SAMPLES_IN_A_REPORT, GpuUse, HolderSample
+from gpuyard.common.sample_times import SAMPLES_IN_A_REPORT
+from gpuyard.hardware.sampling.samples import GpuUse, HolderSample
 from gpuyard.jobs.types import WHOLE, AttemptId
 from gpuyard.scheduler.nodes import Card, Grant
 

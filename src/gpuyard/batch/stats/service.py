@@ -12,7 +12,8 @@ from gpuyard.batch.stats.idle import IdlePolicy
 from gpuyard.batch.stats.recorder import LiveRecord
 from gpuyard.common.background import start_background
 from gpuyard.common.errors import StorageError
-from gpuyard.hardware.sampling.samples import QUICK_S, HolderSample
+from gpuyard.common.sample_times import QUICK_S
+from gpuyard.hardware.sampling.samples import HolderSample
 from gpuyard.jobs.types import WHOLE
 from gpuyard.scheduler.nodes import Grant
 

@@ -14,7 +14,8 @@ from gpuyard.batch.state.attempt import Attempt
 from gpuyard.batch.stats.service import StatsService
 from gpuyard.batch.stats.totals import GpuTotals
 from gpuyard.common.json_types import Json
-from gpuyard.hardware.sampling.samples import QUICK_S, SAMPLES_IN_A_REPORT, SETTLING_S, HolderSample
+from gpuyard.common.sample_times import QUICK_S, SAMPLES_IN_A_REPORT, SETTLING_S
+from gpuyard.hardware.sampling.samples import HolderSample
 from gpuyard.jobs.types import WHOLE
 from gpuyard.kube import load_report
 from gpuyard.kube.load_report import LoadReport

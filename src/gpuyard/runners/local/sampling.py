@@ -8,10 +8,11 @@ from contextlib import closing
 from gpuyard.batch.state.attempt import Attempt
 from gpuyard.batch.state.nodes import whole_gpu
 from gpuyard.batch.stats.service import StatsService
+from gpuyard.common.sample_times import QUICK_S, SETTLING_S
 from gpuyard.hardware.inventory import Gpu
 from gpuyard.hardware.sampling.attribution import attribute
 from gpuyard.hardware.sampling.sampler import GpuSampler
-from gpuyard.hardware.sampling.samples import QUICK_S, SETTLING_S, Extras, GpuUse, HolderSample
+from gpuyard.hardware.sampling.samples import Extras, GpuUse, HolderSample
 from gpuyard.jobs.types import WHOLE
 from gpuyard.runners.local.cgroups import Cgroups
 from gpuyard.runners.local.foreign_use import may_have_open

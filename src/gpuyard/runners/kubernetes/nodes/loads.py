@@ -4,7 +4,7 @@ import time
 
 from gpuyard.batch.runner import NodeDetails
 from gpuyard.common.json_types import Json
-from gpuyard.hardware.sampling.samples import SAMPLES_IN_A_REPORT
+from gpuyard.common.sample_times import SAMPLES_IN_A_REPORT
 from gpuyard.kube.load_report import QUIET_REPORT_S, LoadReport
 from gpuyard.runners.kubernetes.nodes.host import Host
 
