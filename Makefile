@@ -1,5 +1,5 @@
 PYTHON ?= python3
-BENCH ?= throughput short_tasks scale history packing backfill waits cluster_array cluster_scale agent stats dashboard plan_scale
+BENCH ?= throughput short_tasks scale history packing backfill waits cluster_array cluster_scale agent stats dashboard plan_scale up
 # podman or docker, and the name that the image gets.
 ENGINE ?= podman
 IMAGE ?= localhost/gpuyard:$(shell $(BIN)/hatchling version)
@@ -33,8 +33,9 @@ test-slow: .venv/.dev test-tools
 	$(PREPARE) older-kubernetes
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m slow $(PYTEST_ARGS)
 
-test-vm: .venv/.dev
+test-vm: .venv/.dev test-tools
 	$(PREPARE) guest
+	$(PREPARE) cluster-kernel
 	$(BIN)/pytest tests/vm $(PYTEST_ARGS)
 
 # Only CI's machine is changed unasked.

@@ -19,6 +19,14 @@ from tests.tools.table import CONDA, TESTS
 
 FOLDER = TESTS.parent / "build/demo-cluster"
 
+QUEUE_SETTINGS = """
+[queue.settings]
+# The hosts share this machine's few cores.
+kubernetes.cpus_per_slot = 0.25
+# `-pe hosts N` runs a script on each of N hosts.
+parallel_environments.hosts = { allocation = 1, every_host = true }
+"""
+
 _JOB = """#!/bin/sh
 echo "$HOSTNAME sees" /dev/nvidia[0-9]*
 nvidia-smi -L | sed "s/^/$HOSTNAME: /"
@@ -67,7 +75,7 @@ def demonstrate(room, bundle, count):
         f"Booting {count} hosts: Debian 13 with systemd and sshd, two made-up A100s each, and no driver"
     )
     room.add_hosts(count, has_driver=False)
-    room.write_spec(hosts=[f"admin@gpu[01-{count:02}]"], kubernetes="")
+    room.write_spec(hosts=[f"admin@gpu[01-{count:02}]"], kubernetes="", more=QUEUE_SETTINGS)
     started = time.monotonic()
     _type(room, "gpuyard", "up", "--yes", "--bundle", bundle)
     _announce(f"That took {time.monotonic() - started:.0f} s")
@@ -80,7 +88,7 @@ def run_jobs(room):
     _announce("A job with two GPUs")
     single = _run_job(room, "two-gpus", "-l", "gpu=2")
     _announce("A job over two hosts, with one GPU on each")
-    return single, _run_job(room, "two-hosts", "-pe", "torch", "2", "-l", "gpu=1")
+    return single, _run_job(room, "two-hosts", "-pe", "hosts", "2", "-l", "gpu=1")
 
 
 def _write_run(room):

@@ -25,15 +25,15 @@ def _compiled(*arguments, source=""):
 
 
 @cache
-def driver_files():
+def driver_files(kernel=KERNEL):
     nvml = _compiled(
         "-shared", "-Wl,-soname,libnvidia-ml.so.1", f'-DVERSION="{VERSION}"', STAND_INS / "nvml.c"
     )
     return {
         f"{_LIBRARIES}/libnvidia-ml.so.{VERSION}": nvml,
         f"{_LIBRARIES}/libcuda.so.1": _compiled("-shared", STAND_INS / "../../support/cuda_stand_in.c"),
-        f"usr/lib/modules/{KERNEL}/updates/nvidia.ko": _compiled("-c", "-", source=_ABOUT),
-        f"usr/lib/modules/{KERNEL}/modules.dep": b"updates/nvidia.ko:\n",
+        f"usr/lib/modules/{kernel}/updates/nvidia.ko": _compiled("-c", "-", source=_ABOUT),
+        f"usr/lib/modules/{kernel}/modules.dep": b"updates/nvidia.ko:\n",
         "usr/bin/nvidia-smi": (STAND_INS / "nvidia-smi").read_bytes(),
     }
 

@@ -23,7 +23,7 @@ exit 0
 
 
 class BareHost(SshHost):
-    def __init__(self, room, name, address, gpus, has_driver):
+    def __init__(self, room, name, address, gpus, has_driver, kernel=KERNEL):
         super().__init__(room, name)
         self.address, self.prefix, self.folder = address, room.prefix, room.state / name
         self._process = None
@@ -40,11 +40,11 @@ class BareHost(SshHost):
             "etc/machine-id": f"{secrets.token_hex(16)}\n",
             "etc/resolv.conf": f"nameserver {room.ADDRESS}\n",
             "usr/local/sbin/modprobe": (STAND_INS / "modprobe").read_text(),
-            f"usr/lib/modules/{KERNEL}/kernel/.keep": "",
+            f"usr/lib/modules/{kernel}/kernel/.keep": "",
         }
         self._write({path: text.encode() for path, text in texts.items()})
         if has_driver and gpus:
-            self._write(driver_files() | toolkit_files())
+            self._write(driver_files(kernel) | toolkit_files())
 
     def _write(self, files):
         for path, data in files.items():

@@ -77,12 +77,12 @@ disable_apparmor = true
         until(lambda: Path(f"/proc/{self.switch.pid}/comm").read_text() == "sleep\n")
         self.prefix = [shutil.which("nsenter"), f"--net=/proc/{self.switch.pid}/ns/net"]
 
-    def add_hosts(self, count, gpus=2, has_driver=True):
+    def add_hosts(self, count, gpus=2, has_driver=True, kind=BareHost):
         added = []
         for number in range(len(self.hosts) + 1, len(self.hosts) + count + 1):
             name, address = f"gpu{number:02}", f"{_NETWORK}.{10 + number}"
             self.admit(name, 22, address=address)
-            added.append(BareHost(self, name, address, gpus, has_driver))
+            added.append(kind(self, name, address, gpus, has_driver))
             added[-1].start()
         for host in added:
             host.wait()

@@ -138,6 +138,9 @@ COREDNS, OLDER_KUBERNETES = (
     Tool(name, "tools/conda-lock.sh", (f"tools/{name}.lock",), (f"tools/{name}.lock",), CONDA.checks)
     for name in ("coredns", "older-kubernetes")
 )
+CLUSTER_KERNEL = Tool(
+    "cluster-kernel", "tools/cluster-kernel.sh", inputs=("tools/debian.sh",), checks=(_debian_12,)
+)
 CLUSTER_HOST = Tool(
     "cluster-host", "tools/cluster-host.sh", inputs=("tools/debian.sh",), checks=_BUILDS_A_ROOT
 )
@@ -147,4 +150,7 @@ FOR_MAKE_TEST = (
     *(HOST_ROOT, CLUSTER_HOST, CONDA, NOVA, CLIENTS, EARLIER_RELEASE, LAB),
     *(BASE_IMAGE, PROMTOOL, POSTGRESQL, COREDNS),
 )
-TOOLS = {tool.name: tool for tool in (*FOR_MAKE_TEST, GUEST, PEER_ROOT, HYPERQUEUE, RANKS, OLDER_KUBERNETES)}
+TOOLS = {
+    tool.name: tool
+    for tool in (*FOR_MAKE_TEST, GUEST, PEER_ROOT, HYPERQUEUE, RANKS, OLDER_KUBERNETES, CLUSTER_KERNEL)
+}
