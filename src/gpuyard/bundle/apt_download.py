@@ -21,7 +21,6 @@ _COMPONENTS = {
     "debian": "main contrib non-free non-free-firmware",
     "ubuntu": "main restricted universe multiverse",
 }
-_KEYRING_PACKAGES = {"debian": "debian-archive-keyring", "ubuntu": "ubuntu-keyring"}
 
 
 @dataclass(frozen=True)
@@ -45,9 +44,9 @@ def check_apt(system: System) -> None:
     if not shutil.which("apt-get"):
         raise RefusedError(f"gathering packages needs apt; run this on Debian or Ubuntu, {_WITHOUT}")
     if not _keyring(system).exists():
-        package = _KEYRING_PACKAGES[system.id]
         raise RefusedError(
-            f"this machine can't check the signatures of {system}; install {package}, {_WITHOUT}"
+            f"checking the packages of {system} needs {_keyring(system)}; "
+            f"run this on {system.id.title()}, {_WITHOUT}"
         )
 
 
