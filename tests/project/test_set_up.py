@@ -11,7 +11,9 @@ from tests.support.requirements import require_tool
 from tests.tools import table
 from tests.tools.prepare import prepare
 
-CONDA_LOCKS = [ROOT / f"tests/tools/{name}.lock" for name in ("conda", "ranks")]
+CONDA_LOCKS = [
+    ROOT / f"tests/tools/{name}.lock" for name in ("conda", "coredns", "older-kubernetes", "ranks")
+]
 PYTHON_LOCKS = sorted({*ROOT.glob("*.lock"), *ROOT.glob("tests/tools/*.lock")} - {*CONDA_LOCKS})
 
 

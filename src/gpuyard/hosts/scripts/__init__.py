@@ -39,7 +39,8 @@ def survey_library() -> str:
 
 
 def step_library() -> str:
-    own = (f"hosts/scripts/{name}" for name in ("journal", "system", "kernel", "packages", "runtime", "node"))
+    names = ("journal", "system", "kernel", "packages", "bundled", "runtime", "node")
+    own = (f"hosts/scripts/{name}" for name in names)
     return _common_library() + _read(*own, *_BOOT_FUNCTIONS)
 
 
