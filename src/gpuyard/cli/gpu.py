@@ -1,14 +1,21 @@
-"""`gpuyard gpu`: the health of this machine's GPUs, and taking one out of service."""
+"""`gpuyard gpu`: the health of this machine's GPUs, taking one out of service, and repairing it."""
 
+import sys
+from contextlib import closing
+from dataclasses import asdict
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from gpuyard.cli.console import AsJson, print_json, print_table, say
 from gpuyard.common.environment import pretend_source
+from gpuyard.common.errors import RefusedError
+from gpuyard.common.text import printable
 
 app = typer.Typer(
-    help="See GPUs' health, and take one out of service.\n\nExample: gpuyard gpu status", no_args_is_help=True
+    help="See GPUs' health, take one out of service, or repair it.\n\nExample: gpuyard gpu status",
+    no_args_is_help=True,
 )
 
 GpuName = Annotated[
@@ -18,17 +25,23 @@ GpuName = Annotated[
 
 @app.command()
 def status(as_json: AsJson = False) -> None:
-    """Show each GPU's load, job and faults. The exit status is 1 if any has a fault or is disabled.
+    """Show each GPU's load, job, faults and next repair. The exit status is 1 if any is out of service.
 
     Example: gpuyard gpu status
     """
     from gpuyard.cli.gpu_holders import describe_holders, find_holders
+    from gpuyard.hardware.source import scan
     from gpuyard.health.commands import health_report
+    from gpuyard.health.monitor import HealthMonitor
+    from gpuyard.repair.commands import advise
 
-    report = health_report(pretend_source())
+    with closing(HealthMonitor(pretend_source(), scan(pretend_source()))) as monitor:
+        report, advice = health_report(monitor), advise(monitor)
     holders = find_holders(report)
     if as_json:
-        print_json({"version": 1, "gpus": [each.to_json() | holders[each.address] for each in report]})
+        repairs = {address: asdict(each) for address, each in advice.items()}
+        gpus = [each.to_json() | holders[each.address] | {"repair": repairs.get(each.address)} for each in report]
+        print_json({"version": 1, "gpus": gpus})
     else:
         rows = (
             (
@@ -40,6 +53,8 @@ def status(as_json: AsJson = False) -> None:
             for each in report
         )
         print_table(("ADDRESS", "MODEL", "BUSY", "MEMORY USED", "TEMPERATURE", "JOB", "HEALTH"), rows)
+        if advice:
+            print("", *(printable(each.text) for each in advice.values()), sep="\n")
     if any(each.faults for each in report):
         raise typer.Exit(1)
 
@@ -71,10 +86,53 @@ def enable(
         bool, typer.Option("--force", help="Also overrule the faults that its driver reports now.")
     ] = False,
 ) -> None:
-    """Put a GPU back in service, and forget its Xids.
+    """Put a GPU back in service, and forget its Xids and its repairs.
 
     Example: gpuyard gpu enable 0000:3b:00.0
     """
     from gpuyard.health import commands
 
     say(commands.enable(pretend_source(), gpu, force))
+
+
+@app.command()
+def repair(
+    gpu: GpuName,
+    yes: Annotated[
+        bool, typer.Option("--yes", "-y", help="If it takes a reboot, do that without asking.")
+    ] = False,
+) -> None:
+    """Run once the repair that `gpu status` shows, and test the GPU. It returns to service if it passes.
+
+    Example: sudo gpuyard gpu repair 0000:3b:00.0
+    """
+    from gpuyard.repair.commands import repair_once
+
+    def confirm_reboot() -> None:
+        warning = "this takes a reboot, which ends all that runs on the host"
+        if not yes and not (sys.stdin.isatty() and typer.confirm(f"T{warning[1:]}. Reboot now?", err=True)):
+            raise RefusedError(
+                f"{warning}; add --yes, or let `gpuyard drain NODE --reboot` wait until it is empty"
+            )
+
+    say(repair_once(pretend_source(), gpu, say, confirm_reboot))
+
+
+@app.command()
+def report(
+    gpu: GpuName,
+    out: Annotated[
+        Path | None,
+        typer.Option(metavar="F", help="The new archive.", show_default="gpu-ADDRESS-TIME.tar.gz"),
+    ] = None,
+) -> None:
+    """Gather what a vendor asks for before it replaces a GPU, and print the archive's name.
+
+    Example: sudo gpuyard gpu report 0000:3b:00.0
+    """
+    from gpuyard.repair.vendor_report import write_report
+
+    path, missing = write_report(pretend_source(), gpu, out)
+    for each in missing:
+        say(f"the archive lacks {each}")
+    print(printable(str(path)))

@@ -13,6 +13,7 @@ from gpuyard.hardware.source import scan
 from gpuyard.health.links import forget_links
 from gpuyard.health.monitor import HealthMonitor
 from gpuyard.health.record import Disabled
+from gpuyard.health.repairs import REPAIR
 
 MAX_REASON_LENGTH = 200
 
@@ -37,20 +38,13 @@ class GpuHealth:
         }
 
 
-def health_report(snapshot: str | None) -> list[GpuHealth]:
-    with closing(HealthMonitor(snapshot, scan(snapshot))) as monitor:
-        gpus = {gpu.id: gpu for gpu in monitor.gpus}
-        loads = {gpu.id: gpu.view.load for gpu in monitor.gpus}
-        return [
-            GpuHealth(
-                address,
-                monitor.record.boot.seen[address],
-                faults,
-                loads.get(address, GpuReading()),
-                gpus.get(address),
-            )
-            for address, faults in monitor.faults.items()
-        ]
+def health_report(monitor: HealthMonitor) -> list[GpuHealth]:
+    gpus = {gpu.id: gpu for gpu in monitor.gpus}
+    loads = {gpu.id: gpu.view.load for gpu in monitor.gpus}
+    return [
+        GpuHealth(address, monitor.record.boot.seen[address], faults, loads.get(address, GpuReading()), gpus.get(address))
+        for address, faults in monitor.faults.items()
+    ]
 
 
 @contextmanager
@@ -74,6 +68,12 @@ def _find(gpus: Sequence[Gpu], name: str) -> Gpu:
     raise NotFoundError(f"this machine has no GPU '{name[:80]}'; {known}")
 
 
+def find_address(monitor: HealthMonitor, name: str) -> str:
+    """Find a GPU as `_find` does, or one of which only the address is left."""
+    address = parse_address(name.strip())
+    return address if address and address in monitor.faults else _find(monitor.gpus, name.strip()).id
+
+
 def disable(snapshot: str | None, name: str, reason: str) -> str:
     if len(reason) > MAX_REASON_LENGTH:
         raise RefusedError(
@@ -90,9 +90,9 @@ def disable(snapshot: str | None, name: str, reason: str) -> str:
 
 def enable(snapshot: str | None, name: str, force: bool) -> str:
     with _editing(snapshot) as monitor:
-        address, record = parse_address(name.strip()), monitor.record
-        if not address or address not in monitor.faults:
-            address = _find(monitor.gpus, name.strip()).id
+        address, record = find_address(monitor, name), monitor.record
+        record.repairs.forget(address)
+        record.boot.failed_steps.pop(address, None)
         if address not in {gpu.id for gpu in monitor.scan.inventory.gpus}:
             return f"{record.boot.seen.pop(address)} at {address} is gone, and now forgotten"
         gpu = _find(monitor.gpus, address)
@@ -103,7 +103,9 @@ def enable(snapshot: str | None, name: str, force: bool) -> str:
         if force:
             record.boot.accepted[gpu.id] = [fault.text for fault in gpu.view.faults if fault.kind != LOST]
     if faults := monitor.faults[gpu.id]:
-        overrule = "" if faults[0].kind == LOST else "; --force overrules that until the next reboot"
+        overrule = (
+            "" if faults[0].kind in (LOST, REPAIR) else "; --force overrules that until the next reboot"
+        )
         raise RefusedError(
             f"{gpu.label} at {gpu.id} is enabled, but stays out of service: {faults[0].text}{overrule}"
         )

@@ -9,7 +9,7 @@ from gpuyard.hardware.inventory import LOST, Fault, Gpu
 from gpuyard.hardware.vendors.nvidia.fabric import NVLINK
 from gpuyard.hardware.vendors.nvidia.faults import FABRIC
 from gpuyard.health.kernel_log import OFF_THE_BUS, RECOVERY_XID, LogEvent
-from gpuyard.health.record import Boot, LoggedXid, Record
+from gpuyard.health.record import RAS_ERRORS, Boot, LoggedXid, Record
 
 DISABLED = "Disabled"
 IN_SERVICE = "it is back in service"
@@ -58,6 +58,11 @@ def update_record(record: Record, evidence: Evidence) -> None:
         record.boot = Boot(evidence.boot_id)
     boot = record.boot
     boot.seen |= {gpu.id: gpu.label for gpu in evidence.gpus}
+    record.repairs.follow_cards(evidence.gpus)
+    # A card that did not come back from a reboot is still missed.
+    boot.seen = {
+        each.address: each.model for each in record.repairs.cases if each.state != "closed"
+    } | boot.seen
     before = dict(boot.xids), dict(boot.logged)
     for event in evidence.events:
         if event.position > boot.log_position:
@@ -89,8 +94,15 @@ def _apply_event(record: Record, event: LogEvent, gpus: Sequence[Gpu]) -> None:
         } | boot.logged
     elif event.message == "bad pages":
         boot.logged[event.address] = _WORN_OUT
+    elif event.message == "uncorrectable":
+        # With a count, the text is that of the GPU's counter, so that both are one fault.
+        text = f"uncorrectable errors in its {event.block} block: {event.xid}; reboot"
+        text = text if event.xid else "it reported an uncorrectable hardware error; reset it or reboot"
+        if text not in boot.accepted.get(event.address, ()):
+            boot.logged.setdefault(event.address, Fault(RAS_ERRORS, text, is_fatal=True))
     elif event.message == "reset failed":
-        boot.logged.setdefault(event.address, _HUNG)
+        if boot.logged.get(event.address) != _WORN_OUT:
+            boot.logged[event.address] = _HUNG
     elif event.message == "reset succeeded":
         if boot.logged.get(event.address) == _HUNG:
             del boot.logged[event.address]
@@ -144,6 +156,6 @@ def faults_of(gpu: Gpu, record: Record) -> Iterator[Fault]:
             yield Fault(DISABLED, f"it was disabled on {each.since}: {each.reason}")
     if logged := record.boot.xids.get(gpu.id):
         yield _xid_fault(logged)
-    if gpu.id in record.boot.logged:
-        yield record.boot.logged[gpu.id]
+    if (message := record.boot.logged.get(gpu.id)) and message not in gpu.view.faults:
+        yield message
     yield from (fault for fault in gpu.view.faults if fault.text not in record.boot.accepted.get(gpu.id, ()))

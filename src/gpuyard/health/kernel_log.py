@@ -29,12 +29,16 @@ FATAL_SXID = rf"SXid \(PCI:{LOGGED_ADDRESS}\): (?P<code>\d{{1,6}}), Fatal"
 
 # What a message that is no Xid says. A ring's timeout is not among them: a job can cause one, and amdgpu
 # then resets the GPU by itself.
-Message = Literal["reset failed", "reset succeeded", "bad pages", "switch failed"]
+Message = Literal["reset failed", "reset succeeded", "bad pages", "switch failed", "uncorrectable"]
 _MESSAGES: dict[Message, str] = {
     "reset failed": FAILED_RESET,
     "reset succeeded": rf"{LOGGED_DEVICE}GPU reset\(\d+\) succeeded",
     "bad pages": TOO_MANY_BAD_PAGES,
     "switch failed": FATAL_SXID,
+    # A line "in total" follows each reading of the counters, and is no news.
+    "uncorrectable": rf"{LOGGED_DEVICE}(?:\{{\d+}} ?)?(?:socket: \d+, die: \d+,? )?"
+    r"(?:(?:\d+ new|(?P<code>[1-9]\d{0,8})) uncorrectable hardware errors detected in (?P<block>\w+) block"
+    r"|uncorrectable hardware error ?\()",
 }
 _DRIVERS = re.compile(r"NVRM|SXid|\b(?:amdgpu|i915|xe) ")
 
@@ -62,7 +66,8 @@ class LogEvent:
     recovery: int | None = None
     """The action that an Xid 154 asks for, where 0 is none."""
     message: Message | None = None
-    """What it says, if it is no Xid. A switch's SXid is in `xid`."""
+    """What it says, if it is no Xid. A switch's SXid, or a block's count of errors, is in `xid`."""
+    block: str | None = None
 
 
 class LogText:
@@ -89,7 +94,8 @@ class LogText:
             elif not (address := parse_address(parts["gpu"]) or parse_address(f"{parts['gpu']}.0")):
                 continue
             elif message:
-                events.append(LogEvent(line, address, int(parts.get("code", 0)), message=message))
+                code = int(parts.get("code") or 0)
+                events.append(LogEvent(line, address, code, message=message, block=parts.get("block")))
             else:
                 events.append(
                     _xid_event(line, address, int(parts.get("xid", OFF_THE_BUS)), parts.get("detail", ""))
@@ -148,7 +154,8 @@ class LiveLog:
                 continue
             if not record:
                 return
-            yield record.decode(errors="replace")
+            # The indented lines that may follow a record describe its device.
+            yield from (line for line in record.decode(errors="replace").split("\n") if line[:1].isdigit())
 
     def close(self) -> None:
         if not self.problem:

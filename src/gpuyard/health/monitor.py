@@ -73,21 +73,23 @@ class HealthMonitor:
         # A record that can't be read must not put disabled GPUs back in service.
         with suppress(GpuyardError):
             self._load()
+        loaded = deepcopy(self.record)
         self._evaluate()
         is_needed = bool(self.xid_rules) or any(self.faults.values()) or os.path.exists(self.record_file)
         # Healthy GPUs are stored too, since one may leave while no monitor runs. A capture has no boot id,
         # so nothing would ever clear its record.
         if is_needed or self.record.boot.id:
-            self._store(is_needed)
+            self._store(loaded, is_needed)
         changes = self._changes_since(before)
         if is_edited or (changes and not is_new_scan):
             self._request_scan()
         return changes
 
-    def _store(self, is_needed: bool) -> None:
+    def _store(self, loaded: Record, is_needed: bool) -> None:
         try:
             with locked(self.record_file):
-                stored = self._load()
+                # The log's news are applied anew, since another process may have edited the record meanwhile.
+                stored = self._load(known=loaded)
                 self._evaluate()
                 if self.record != stored:
                     self._save()
@@ -103,10 +105,10 @@ class HealthMonitor:
         """Let the block change the record, and store that. Every other monitor notices at its next poll."""
         with locked(self.record_file):
             self._load()
-            self._evaluate()
+            log_position = self._evaluate()
             yield self.record
             # Otherwise a monitor that can't write the record would keep an Xid that the block has removed.
-            self.record.boot.skip_log_to(self._evidence().log_position)
+            self.record.boot.skip_log_to(log_position)
             self._judge()
             self._save()
             self._stored.save(self.gpus)
@@ -132,13 +134,14 @@ class HealthMonitor:
         position = events[-1].position if events else -1
         return Evidence(gpus, self.scan.whole.text(_BOOT_ID), events, position, is_proof)
 
-    def _load(self) -> Record:
+    def _load(self, known: Record | None = None) -> Record:
         """Read the record again, and return it as it is stored."""
         self._stamp = self._record_stamp()
         self._stored.load()
         stored, boot_id = load(self.record_file), self._evidence().boot_id
         # If this monitor could not store an Xid, the file is behind what is known here.
-        boot = max(stored.boot, self.record.boot, key=lambda each: (each.id == boot_id, each.log_position))
+        known = known or self.record
+        boot = max(stored.boot, known.boot, key=lambda each: (each.id == boot_id, each.log_position))
         self.record = deepcopy(replace(stored, boot=boot))
         return stored
 
@@ -146,7 +149,8 @@ class HealthMonitor:
         save(self.record_file, self.record)
         self._stamp = self._record_stamp()
 
-    def _evaluate(self) -> None:
+    def _evaluate(self) -> int:
+        """Bring the record up to date, and return how far the log has been read for that."""
         if self.xid_rules:
             self.record.ignored_xids, self.record.fatal_xids = self.xid_rules
         evidence = self._evidence()
@@ -155,6 +159,7 @@ class HealthMonitor:
         if evidence.can_prove_reset:
             remember_links(self.record.boot, self.scan.inventory)
         self._judge()
+        return evidence.log_position
 
     def _judge(self) -> None:
         """Work out `gpus` and `faults` from the scan and the record, and add the changes to the history."""
@@ -170,7 +175,11 @@ class HealthMonitor:
                     gpu = replace(gpu, view=replace(gpu.view, faults=losses, load=GpuReading()))
                 links = (fault for each, fault in links_down if each == address)
                 self.faults[address] = (*faults_of(gpu, self.record), *links)
-                gpus.append(replace(gpu, faults=self.faults[address]))
+            faults = self.faults[address]
+            self.faults[address] += tuple(
+                self.record.repairs.faults(address, bool(faults), self.scan.started_at)
+            )
+            gpus += [replace(gpu, faults=self.faults[address])] if gpu else []
         self.gpus = tuple(gpus)
         self.history.add(self._changes_since(before))
 

@@ -12,9 +12,11 @@ from gpuyard.common import paths
 from gpuyard.common.files import reading_record, replace_file, updating
 from gpuyard.common.json_types import Json
 from gpuyard.hardware.inventory import Fault, Gpu
+from gpuyard.health.repairs import Repairs, Step
 
 FORMAT_VERSION = 2
 FILE_NAME = "health.json"
+RAS_ERRORS = "RasErrors"
 # Any user can lock the folder, and must not be able to stop a server by that.
 _LOCK_WAIT_S = 5
 
@@ -60,6 +62,19 @@ class Boot:
     """The most NVLinks that have joined each GPU to another."""
     ports: list[str] = field(default_factory=list)
     """The InfiniBand and RoCE ports that have been active. One that never was may have no cable."""
+    failed_steps: dict[str, Step] = field(default_factory=dict)
+    """The last step of a repair that has not cured the GPU."""
+
+    def forget_cured(self, gpu: Gpu) -> None:
+        """Drop what the log has said of a GPU before its reset, which leaves no line there."""
+        self.xids.pop(gpu.id, None)
+        if gpu.id in self.logged and self.logged[gpu.id].kind == RAS_ERRORS:
+            del self.logged[gpu.id]
+
+    def accept_counters(self, gpu: Gpu) -> None:
+        """amdgpu counts errors until it is unloaded. After a reset, only a higher count is a fault."""
+        counts = [fault.text for fault in gpu.view.faults if fault.kind == RAS_ERRORS]
+        self.accepted[gpu.id] = sorted({*self.accepted.get(gpu.id, ()), *counts})
 
     def skip_log_to(self, position: int) -> None:
         self.log_position = max(self.log_position, position)
@@ -72,6 +87,7 @@ class Record:
     # The agent copies these from its settings, so that every command on the machine judges as it does.
     ignored_xids: list[int] = field(default_factory=list)
     fatal_xids: list[int] = field(default_factory=list)
+    repairs: Repairs = field(default_factory=Repairs)
 
 
 def state_folder(snapshot: str | None) -> Path:
@@ -88,7 +104,7 @@ def load(file: Path) -> Record:
     remedy = "move it away, and disable again the GPUs that it names"
     with reading_record(file, FORMAT_VERSION, remedy) as stored:
         xids = {address: LoggedXid(**each) for address, each in stored["boot"]["xids"].items()}
-        # Version 1 has no `logged`, `nvlinks`, `ports` or `recovery`.
+        # Version 1 has no `logged`, `nvlinks`, `ports`, `recovery`, `failed_steps` or `repairs`.
         logged = {address: Fault(**each) for address, each in stored["boot"].get("logged", {}).items()}
         disabled = [Disabled(**each) for each in stored["disabled"]]
         return Record(
@@ -96,6 +112,7 @@ def load(file: Path) -> Record:
             Boot(**stored["boot"] | {"xids": xids, "logged": logged}),
             stored["ignored_xids"],
             stored["fatal_xids"],
+            Repairs.from_json(stored["repairs"]) if "repairs" in stored else Repairs(),
         )
 
 
