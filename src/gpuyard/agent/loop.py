@@ -172,8 +172,8 @@ class _Agent:
         self._stepped_at = now = time.monotonic()
         self._reload()
         is_due = now > self._asked_kubelet_at + min(_ASK_KUBELET_S, self._settings.interval)
-        # The agent looks for other plugins before each registration.
-        if is_due or not self._plugins.are_registered:
+        # The agent looks for other plugins before each registration, and for pods before a repair.
+        if is_due or not self._plugins.are_registered or self._publisher.repairs.is_waiting:
             self._ask_kubelet()
         before, self._offer = self._offer, self._decide()
         if self._scanned_before_the_runtime_started():
@@ -182,7 +182,8 @@ class _Agent:
             self._plugins.register()
         with self._notices.trying("serving dra"):
             self._dra.keep_serving(self._needs_dra())
-        if self._offer is not before and _published(self._offer) != _published(before):
+        has_news = self._publisher.repairs.update(self._health, self._offer)
+        if has_news or (self._offer is not before and _published(self._offer) != _published(before)):
             self._publisher.wake.set()
 
     def _scanned_before_the_runtime_started(self) -> bool:
@@ -213,6 +214,7 @@ class _Agent:
             threading.Thread(target=work, daemon=True)
             for work in (self._scanner.run, publish, self._publisher.watch_slices, report_load)
         ]
+        threads.append(threading.Thread(target=self._publisher.repairs.watch_turns, daemon=True))
         for thread in threads:
             thread.start()
         if self._settings.listen:

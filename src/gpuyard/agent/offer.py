@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping, Sequence, Set
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from gpuyard.agent.devices import Device, all_units, devices_of
 from gpuyard.agent.kubelet import Holding, vendor_of
@@ -18,6 +18,7 @@ class Health:
 
     gpus: list[Gpu]
     faults: dict[str, tuple[str, tuple[Fault, ...]]]
+    repair_events: Mapping[str, int] = field(default_factory=dict)
 
 
 def poll_health(monitor: HealthMonitor, reading: Reading, settings: AgentSettings) -> Health:
@@ -29,7 +30,9 @@ def poll_health(monitor: HealthMonitor, reading: Reading, settings: AgentSetting
         for address, faults in monitor.faults.items()
         if faults and address not in left_out
     }
-    return Health([gpu for gpu in monitor.gpus if gpu.id not in left_out], faults)
+    return Health(
+        [gpu for gpu in monitor.gpus if gpu.id not in left_out], faults, monitor.record.repairs.totals
+    )
 
 
 @dataclass(frozen=True)

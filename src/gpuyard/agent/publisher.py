@@ -11,15 +11,17 @@ from gpuyard.agent.conditions import conditions, events
 from gpuyard.agent.labels import TIMESTAMP, Labels, node_labels
 from gpuyard.agent.notices import Notices
 from gpuyard.agent.offer import Offer
+from gpuyard.agent.repairs import NodeRepairs
 from gpuyard.agent.slices import describe
 from gpuyard.common import paths
 from gpuyard.common.retry import pauses
-from gpuyard.common.text import listed
+from gpuyard.common.text import listed, printable
 from gpuyard.kube.client import KubeError
 from gpuyard.kube.dra import DraApi
 from gpuyard.kube.load_report import withdraw_report
-from gpuyard.kube.names import HEALTHY, LINKED, OFFERED, WORKING
+from gpuyard.kube.names import HEALTHY, LINKED, OFFERED, REPAIR_ANNOTATION, WORKING
 from gpuyard.kube.node import Condition, OwnNode
+from gpuyard.repair.messages import Report
 
 _SOON_S = 2
 _LONGEST_RETRY_S = 10
@@ -30,6 +32,7 @@ class Publisher:
     def __init__(self, client: Client, node: str, is_simulated: bool, notices: Notices) -> None:
         self.node = OwnNode(client, node)
         self.dra = DraApi(client, node)
+        self.repairs = NodeRepairs(client, node, is_simulated, notices)
         self.wake = threading.Event()
         self.is_current = False
         """Whether pods can find the node's GPUs by what has been published."""
@@ -74,6 +77,7 @@ class Publisher:
                 self._if_allowed(self.node.send_event, event.is_warning, event.reason, event.message)
             self._announced[kind] = condition
             self._if_allowed(self.node.set_condition, kind, condition)
+        self._report_repairs()
         while self._notices.unsent:
             self._if_allowed(self.node.send_event, True, "GPUAgent", self._notices.unsent[0])
             self._notices.unsent.popleft()
@@ -87,6 +91,17 @@ class Publisher:
             self.node.remove_taint(taint)
             self._notices.say("taint", f"lifted the taint {taint}")
         return self.node.has_taint(taint)
+
+    def _report_repairs(self) -> None:
+        """The stored report says how many events have been sent, so none is lost over a reboot."""
+        if not self.repairs.latest:
+            return
+        report, repair_events = self.repairs.latest
+        stored = Report.parse(self.node.annotation(REPAIR_ANNOTATION)) or Report()
+        for event in repair_events:
+            if event.number > sum(stored.totals.values()):
+                self._if_allowed(self.node.send_event, event.is_warning, event.reason, printable(event.text))
+        self.node.annotate(REPAIR_ANNOTATION, report.model_dump_json(exclude_none=True))
 
     def _if_allowed(self, action: Callable[..., None], *arguments: object) -> None:
         """Call the action, and only log a refusal: the device plugin needs no right but to label."""
@@ -140,10 +155,11 @@ class Publisher:
 
 
 def withdraw(client: Client, name: str) -> None:
-    """Remove the labels, conditions and slices that the agent has published for a node."""
+    """Remove the labels, conditions, report and slices that the agent has published for a node."""
     node = OwnNode(client, name)
     node.read()
     node.set_labels({})
+    node.annotate(REPAIR_ANNOTATION, None)
     for kind in (HEALTHY, WORKING, LINKED, OFFERED):
         node.set_condition(kind, None)
     DraApi(client, name).withdraw()

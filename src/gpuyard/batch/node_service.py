@@ -1,11 +1,12 @@
 """`NodeService`: a manager's commands that take nodes, GPUs and queues out of service, and put them back."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from gpuyard.batch.caller import Caller
 from gpuyard.batch.dispatcher import Dispatcher
+from gpuyard.batch.repairs import RepairCoordinator
 from gpuyard.batch.selection import select_nodes, select_queue_instances
 from gpuyard.batch.state.events import NodeStateSet
 from gpuyard.batch.state.nodes import whole_gpu
@@ -23,9 +24,15 @@ class _Target(NamedTuple):
 class NodeService:
     def __init__(self, dispatcher: Dispatcher, caller: Caller) -> None:
         self._dispatcher, self.caller = dispatcher, caller
+        self._repairs = RepairCoordinator(dispatcher)
 
     async def set_node_state(
-        self, words: Sequence[str], is_available: bool, reason: str, gpu: str | None = None
+        self,
+        words: Sequence[str],
+        is_available: bool,
+        reason: str,
+        gpu: str | None = None,
+        reboots: bool = False,
     ) -> list[Json]:
         """Drain or resume nodes, or one GPU on each. What is drained can be named even after it has left."""
         action = "resume" if is_available else "drain"
@@ -38,7 +45,19 @@ class NodeService:
             for node in nodes:
                 self._check_gpu(node, gpu, is_available)
         targets = [_Target(node, gpu=gpu) for node in nodes]
-        return await self._set_available(targets, is_available, reason)
+        if reboots:
+            self._repairs.check_reboots(nodes)
+
+        def change_turns() -> None:
+            if reboots:
+                self._repairs.order_reboots(nodes)
+            elif is_available and not gpu:
+                self._repairs.end_turns(nodes)
+
+        reason += "; it reboots once it is empty" if reboots else ""
+        results = await self._set_available(targets, is_available, reason, change_turns)
+        self._repairs.publish()
+        return results
 
     async def set_queue_state(self, patterns: Sequence[str], is_available: bool) -> list[Json]:
         """Disable or enable queues on nodes, as `qmod` does."""
@@ -68,7 +87,13 @@ class NodeService:
         if gpu not in (*cards, *map(whole_gpu, cards)):
             raise NotFoundError(f"node {name} has no GPU {gpu}; it has {listed(cards) if cards else 'none'}")
 
-    async def _set_available(self, targets: Sequence[_Target], is_available: bool, reason: str) -> list[Json]:
+    async def _set_available(
+        self,
+        targets: Sequence[_Target],
+        is_available: bool,
+        reason: str,
+        then: Callable[[], None] = lambda: None,
+    ) -> list[Json]:
         dispatcher = self._dispatcher
 
         def apply() -> list[Json]:
@@ -84,6 +109,7 @@ class NodeService:
                         NodeStateSet(node, queue, is_available, self.caller.name, reason, time.time(), gpu)
                     )
                 results.append({"queue": queue, "node": node, "changed": is_change})
+            then()
             return results
 
         return await dispatcher.execute(apply)

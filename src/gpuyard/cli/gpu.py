@@ -40,7 +40,9 @@ def status(as_json: AsJson = False) -> None:
     holders = find_holders(report)
     if as_json:
         repairs = {address: asdict(each) for address, each in advice.items()}
-        gpus = [each.to_json() | holders[each.address] | {"repair": repairs.get(each.address)} for each in report]
+        gpus = [
+            each.to_json() | holders[each.address] | {"repair": repairs.get(each.address)} for each in report
+        ]
         print_json({"version": 1, "gpus": gpus})
     else:
         rows = (

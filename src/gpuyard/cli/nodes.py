@@ -7,6 +7,7 @@ import typer
 
 from gpuyard.cli.connect import connect
 from gpuyard.cli.console import AsJson, print_json, print_table, say
+from gpuyard.client.connection import Connection
 from gpuyard.client.http import query
 from gpuyard.common.errors import RefusedError
 from gpuyard.common.json_types import Json
@@ -57,17 +58,28 @@ def drain(
     names: Nodes,
     reason: Annotated[str, typer.Option(metavar="TEXT", help="Why. Users see it while their jobs wait.")],
     gpu: Gpu = None,
-    wait: Annotated[bool, typer.Option("--wait", help="Return only when no task runs there.")] = False,
+    wait: Annotated[
+        bool, typer.Option("--wait", help="Return only when no task runs there, or after the reboot.")
+    ] = False,
+    reboot: Annotated[
+        bool, typer.Option("--reboot", help="Reboot each node once it is empty, then resume it.")
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
     """Take nodes or a GPU out of service. Running jobs finish, and no new one starts. For managers only.
 
     Example: gpuyard drain gpu03 --reason 'replace a fan' --wait
     """
+    if reboot and gpu:
+        raise typer.BadParameter("--reboot is for whole nodes; leave out --gpu")
     client = connect()
-    drained = client.request(
-        "POST", "/v1/nodes/actions", {"action": "drain", "nodes": names, "gpu": gpu, "reason": reason}
-    )["nodes"]
+    action = {"action": "drain", "nodes": names, "gpu": gpu, "reason": reason}
+    drained = client.request("POST", "/v1/nodes/actions", action | ({"reboot": True} if reboot else {}))[
+        "nodes"
+    ]
+    if reboot:
+        _follow_reboots(client, drained, wait, as_json)
+        return
     for node in drained:
         if wait and (tasks := _tasks_left(node, gpu)):
             say(f"waiting for {counted(tasks, 'task')} on {node['name']}")
@@ -81,6 +93,26 @@ def drain(
     if resumed := [node["name"] for node in drained if _tasks_left(node, gpu) is None]:
         part = f"GPU {gpu} of " if gpu else ""
         raise RefusedError(f"{part}node {resumed[0]} was resumed meanwhile; drain it again")
+
+
+def _follow_reboots(client: Connection, drained: list[Json], wait: bool, as_json: bool) -> None:
+    for node in drained if wait else ():
+        say(f"waiting for {node['name']} to be empty, and to come back from its reboot")
+        while any(
+            each["node"] == node["name"] and each["is_ordered"]
+            for each in client.request("GET", "/v1/repairs")["repairs"]
+        ):
+            time.sleep(1)
+        node |= client.request("GET", f"/v1/nodes/{node['name']}")
+        if (last := node["history"][-1])["action"] != "resume" or last["user"] != "gpuyard":
+            what = f"{last['user']} has resumed it" if last["action"] == "resume" else last["reason"]
+            raise RefusedError(f"node {node['name']} has not rebooted: {what}")
+    if as_json:
+        print_json({"nodes": drained})
+        return
+    for node in drained:
+        tasks = f", after {counted(node['tasks'], 'task')}" if node["tasks"] else ""
+        print(f"Node {node['name']} {'has rebooted, and is resumed' if wait else f'is to reboot{tasks}'}.")
 
 
 def _tasks_left(node: Json, gpu: str | None) -> int | None:

@@ -42,7 +42,13 @@ def health_report(monitor: HealthMonitor) -> list[GpuHealth]:
     gpus = {gpu.id: gpu for gpu in monitor.gpus}
     loads = {gpu.id: gpu.view.load for gpu in monitor.gpus}
     return [
-        GpuHealth(address, monitor.record.boot.seen[address], faults, loads.get(address, GpuReading()), gpus.get(address))
+        GpuHealth(
+            address,
+            monitor.record.boot.seen[address],
+            faults,
+            loads.get(address, GpuReading()),
+            gpus.get(address),
+        )
         for address, faults in monitor.faults.items()
     ]
 

@@ -2,8 +2,8 @@
 
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import Literal
+from dataclasses import dataclass, field, replace
+from typing import Literal, get_args
 
 from gpuyard.common.json_types import Json
 from gpuyard.common.text import listed
@@ -33,6 +33,9 @@ class Policy:
     mode: Mode = "off"
     tries: int = 3
     relapse_hours: float = 24
+
+    def up_to(self, mode: Mode) -> "Policy":
+        return replace(self, mode=min(self.mode, mode, key=get_args(Mode).index))
 
     def allows(self, step: Step) -> bool:
         return step in ("test", self.mode) or self.mode == "reboot"

@@ -63,7 +63,7 @@ def repair_once(
 ) -> str:
     """Run the next step and the test, whatever the settings and the limits say."""
     if snapshot:
-        raise RefusedError("simulated hardware is never repaired; `gpuyard gpu status` shows what would run")
+        raise RefusedError("a simulated machine is never repaired; `gpuyard gpu status` shows what would run")
     if os.geteuid() != 0:
         raise RefusedError("a repair needs root; run this with sudo")
     if paths.on_host(paths.MAINTENANCE).exists():

@@ -16,7 +16,7 @@ class Message(BaseModel):
     def parse(cls, text: str | None) -> Self | None:
         """Return None for a message that is missing, damaged or newer."""
         try:
-            return cls.model_validate_json(text or "")
+            return cls.model_validate_json(text) if text else None
         except ValidationError:
             return None
 
@@ -67,5 +67,4 @@ class Turns(Message):
     """From the server, to all nodes."""
 
     policy: Policy = Policy()
-    is_breaker_open: bool = False
     by_node: dict[str, Turn] = {}

@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
+from pydantic import Field
+
 from gpuyard.repair.messages import Message, Report, Turn
 
 # With fewer, the first fault would open the breaker of a small site.
@@ -27,10 +29,10 @@ class NodeState(NamedTuple):
 class Fleet(Message):
     """What the server stores."""
 
-    turns: dict[str, Turn] = {}
+    turns: dict[str, Turn] = Field(default_factory=dict)
     breaker: str | None = None
     """Why the circuit breaker is open."""
-    incidents: dict[str, dict[str, float]] = {}
+    incidents: dict[str, dict[str, float]] = Field(default_factory=dict)
     """When each node's faults were first heard of. Closing the breaker sets these to 0."""
 
     def with_breaker_closed(self) -> "Fleet":

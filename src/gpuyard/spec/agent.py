@@ -79,6 +79,8 @@ class AgentSettings(Table):
     """Xids that take no GPU out of service, whatever NVIDIA's catalogue says."""
     fatal_xids: Xids = []
     """Further Xids that do."""
+    repair: Literal["off", "reset", "reboot"] | None = None
+    """The most that the agent may do by itself to repair a GPU. By default, the server's `repair`."""
     interval: Annotated[float, Field(ge=0.1, le=86400)] = 30
     """Seconds between readings of the GPUs."""
     listen: Annotated[str, AfterValidator(_valid_listen)] | None = None

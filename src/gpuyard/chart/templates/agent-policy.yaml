@@ -26,6 +26,7 @@ spec:
     - {name: both, expression: "[variables.new, variables.old].filter(each, each != null)"}
     - {name: taints, expression: "variables.both.map(each, each.spec.?taints.orValue([]))"}
     - {name: labels, expression: "variables.both.map(each, each.metadata.?labels.orValue({}))"}
+    - {name: annotations, expression: "variables.both.map(each, each.metadata.?annotations.orValue({}))"}
   validations:
     - expression: variables.node != ""
       message: the agent's account works only from a pod
@@ -46,12 +47,14 @@ spec:
         variables.kind != "nodes"
         || variables.taints[0].all(taint, taint in variables.taints[1])
         && variables.taints[1].all(taint, taint in variables.taints[0] || taint.key in {{ toJson (uniq $taints) }})
-        {{- range list "spec.?unschedulable" "spec.?podCIDRs" "spec.?providerID" "metadata.?annotations" "metadata.?ownerReferences" "metadata.?finalizers" "status.?capacity" "status.?allocatable" "status.?addresses" "status.?daemonEndpoints" }}
+        {{- range list "spec.?unschedulable" "spec.?podCIDRs" "spec.?providerID" "metadata.?ownerReferences" "metadata.?finalizers" "status.?capacity" "status.?allocatable" "status.?addresses" "status.?daemonEndpoints" }}
         && variables.new.{{ . }} == variables.old.{{ . }}
         {{- end }}
+        && variables.annotations.all(each, each.all(key,
+          key == "gpuyard.io/repair" || variables.annotations[0][?key] == variables.annotations[1][?key]))
         && variables.new.status.?conditions.orValue([]).filter(each, !each.type.startsWith("GPUs"))
           == variables.old.status.?conditions.orValue([]).filter(each, !each.type.startsWith("GPUs"))
-      message: an agent may change only its node's labels, its GPU conditions and its start-up taint
+      message: an agent may change only its node's labels, its GPU conditions, its repair report and its start-up taint
     - expression: >-
         variables.kind != "nodes" || variables.labels.all(labels, labels.all(key,
           !key.matches("(^|[.])(kubernetes|k8s)[.]io/") || key.matches("(^|[.])feature[.]node[.]kubernetes[.]io/")

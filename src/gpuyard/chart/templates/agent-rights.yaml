@@ -56,6 +56,8 @@ metadata:
   labels: {{- include "gpuyard.labels" . | nindent 4 }}
 rules:
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create, patch]}
+  # The server's turns to repair.
+  - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [gpuyard-repair], verbs: [list, watch]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

@@ -20,11 +20,14 @@ class NodeAction(Body):
     )
     gpu: Label | None = Field(default=None, description="The id of one GPU or MIG instance on those nodes.")
     reason: Value = ""
+    reboot: bool = Field(default=False, description="Reboot each node once it is empty, and then resume it.")
 
     @model_validator(mode="after")
     def _has_reason(self) -> Self:
         if self.action == "drain" and not self.reason.strip():
             raise ValueError("a drain needs a reason, which users see while their jobs wait")
+        if self.reboot and (self.action != "drain" or self.gpu):
+            raise ValueError("a reboot goes with the drain of a whole node")
         return self
 
 
@@ -55,7 +58,9 @@ async def show_node(node: str, app: AppStateDep, wait: Wait = 0, gpu: str | None
 @routes.post("/nodes/actions")
 async def act_on_nodes(body: NodeAction, app: AppStateDep, service: NodeServiceDep) -> JSONResponse:
     """Drain or resume nodes, or one GPU on each. Running jobs go on."""
-    results = await service.set_node_state(body.nodes, body.action == "resume", body.reason, body.gpu)
+    results = await service.set_node_state(
+        body.nodes, body.action == "resume", body.reason, body.gpu, body.reboot
+    )
     return JSONResponse(
         {"nodes": [{**app.nodes.status(each["node"]), "changed": each["changed"]} for each in results]}
     )
