@@ -26,12 +26,12 @@ def errors(count, since="volatile"):
     return f"<ecc_errors><{since}><dram_uncorrectable>{count}</dram_uncorrectable></{since}></ecc_errors>"
 
 
+def report_of(source):
+    return commands.health_report(HealthMonitor(str(source), scan(str(source))))
+
+
 def kinds_in(source):
-    return {
-        each.address: [fault.kind for fault in each.faults]
-        for each in commands.health_report(str(source))
-        if each.faults
-    }
+    return {each.address: [fault.kind for fault in each.faults] for each in report_of(source) if each.faults}
 
 
 class Watched(FakeMachine):
@@ -48,7 +48,7 @@ class Watched(FakeMachine):
         return HealthMonitor(str(self.root), scan(str(self.root)), **options)
 
     def advice(self):
-        return [fault.text for each in commands.health_report(str(self.root)) for fault in each.faults]
+        return [fault.text for each in report_of(self.root) for fault in each.faults]
 
     def kinds(self):
         """Looks as an agent does, which stores what it has seen."""

@@ -28,6 +28,7 @@ from gpuyard.batch.state.job import Job
 from gpuyard.batch.storage.jobs import Store
 from gpuyard.common.json_types import Json
 from gpuyard.jobs.types import AttemptId, ExitResult, LaunchSpec, RunSettings, SignalTarget
+from gpuyard.repair.board import RepairBoard
 from gpuyard.scheduler.cluster import Allocation
 from gpuyard.scheduler.nodes import Card, Node, Shape
 from gpuyard.scheduler.schedule import IdleWorkers
@@ -47,6 +48,7 @@ class FakeNodes:
 
     def __init__(self, nodes: Iterable[Node]) -> None:
         self.by_name = {node.name: node for node in nodes}
+        self.repairs = RepairBoard()
 
     def nodes(self) -> list[Node]:
         return list(self.by_name.values())

@@ -9,7 +9,7 @@ from threading import Thread
 from wsgiref.types import StartResponse, WSGIEnvironment
 
 from prometheus_client import CollectorRegistry, make_wsgi_app, start_http_server
-from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from gpuyard.agent.offer import Offer
@@ -43,7 +43,7 @@ class GpuMetrics(Collector):
     def __init__(self, offer: Callable[[], Offer]) -> None:
         self._offer = offer
 
-    def collect(self) -> Iterator[GaugeMetricFamily]:
+    def collect(self) -> Iterator[Metric]:
         offer = self._offer()
         for name, (meaning, read) in _READINGS.items():
             family = GaugeMetricFamily(f"gpuyard_gpu_{name}", meaning, labels=(*_GPU_LABELS, *_HOLDER_LABELS))
@@ -66,6 +66,10 @@ class GpuMetrics(Collector):
             for kind in sorted({fault.kind for fault in gpu_faults}):
                 faults.add_metric((address, model, kind), 1)
         yield faults
+        repairs = CounterMetricFamily("gpuyard_repair_events", "Steps of repairs.", labels=("event",))
+        for event, count in offer.health.repair_events.items():
+            repairs.add_metric((event,), count)
+        yield repairs
         devices = GaugeMetricFamily(
             "gpuyard_devices", "Devices by resource, held ones too.", labels=("resource", "state")
         )

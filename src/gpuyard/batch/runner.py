@@ -13,6 +13,7 @@ from gpuyard.common.json_types import Json
 from gpuyard.jobs.commands import CommandId, CommandOutput, CommandSpec
 from gpuyard.jobs.spool import Stream
 from gpuyard.jobs.types import ExitResult, LaunchSpec, RunSettings, SignalTarget
+from gpuyard.repair.board import RepairBoard
 from gpuyard.scheduler.cluster import Allocation
 from gpuyard.scheduler.nodes import Node
 from gpuyard.scheduler.schedule import IdleWorkers
@@ -61,6 +62,9 @@ class NodeSource(Protocol):
 
     @property
     def arch(self) -> str: ...
+
+    @property
+    def repairs(self) -> RepairBoard: ...
 
     def nodes(self) -> Sequence[Node]: ...
 

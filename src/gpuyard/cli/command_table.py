@@ -33,6 +33,7 @@ _COMMANDS = {
     "nodes": "nodes.nodes",
     "drain": "nodes.drain",
     "resume": "nodes.resume",
+    "repairs": "repairs.repairs",
     "reserve": "reservations.reserve",
     "reservations": "reservations.reservations",
     "unreserve": "reservations.unreserve",

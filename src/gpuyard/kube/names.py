@@ -22,6 +22,9 @@ WORKING = "GPUsWorking"
 LINKED = "GPUsLinked"
 ADDRESSES_VARIABLE = "GPUYARD_GPU_ADDRESSES"
 """Tells a container the PCI addresses of the GPUs that a device plugin has given it."""
+REPAIR_ANNOTATION = "gpuyard.io/repair"
+"""On a node, its agent's report. On the Lease below, the turns that the server has granted."""
+TURNS_NAMESPACE, TURNS_LEASE = "kube-node-lease", "gpuyard-repair"
 
 MAX_NAME_LENGTH = 63
 

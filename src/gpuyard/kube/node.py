@@ -85,6 +85,14 @@ class OwnNode:
             if stale & self.labels.keys():
                 self._patch({"metadata": {"labels": dict.fromkeys(stale)}}, PatchType.MERGE)
 
+    def annotation(self, key: str) -> str | None:
+        return (self._metadata.annotations or {}).get(key)
+
+    def annotate(self, key: str, value: str | None) -> None:
+        if value != self.annotation(key):
+            with explained(f"annotate the node {self.name}", _NODE_RIGHTS):
+                self._patch({"metadata": {"annotations": {key: value}}}, PatchType.MERGE)
+
     def _patch(self, patch: dict[str, object] | list[object], kind: PatchType) -> None:
         self._node = self._client.patch(Node, self.name, patch, patch_type=kind)
 

@@ -14,6 +14,7 @@ from gpuyard.batch.config.users import User, with_accounts
 from gpuyard.batch.dispatcher import Dispatcher
 from gpuyard.batch.folders import JobFolders
 from gpuyard.batch.node_service import NodeService
+from gpuyard.batch.repairs import RepairCoordinator
 from gpuyard.batch.service import JobService
 from gpuyard.batch.steps import StepService
 from gpuyard.batch.streams import JobStreams
@@ -25,6 +26,7 @@ from gpuyard.batch.views.metrics import QueueMetrics
 from gpuyard.batch.views.node_pages import NodePages
 from gpuyard.batch.views.nodes import NodeQueries
 from gpuyard.batch.views.output import OutputQueries
+from gpuyard.batch.views.repairs import RepairQueries
 from gpuyard.batch.views.screens import ScreenQueries
 from gpuyard.batch.views.slurm_jobs import SlurmQueries
 from gpuyard.batch.views.slurm_site import site
@@ -63,7 +65,9 @@ class AppState:
         self.stats = StatsQueries(dispatcher)
         self.screens = ScreenQueries(dispatcher, self.output, home)
         self._logged_reads = LoggedReads()
-        self.metrics = QueueMetrics(dispatcher)
+        self.repairs = RepairCoordinator(dispatcher)
+        self.repair_queries = RepairQueries(dispatcher, self.repairs)
+        self.metrics = QueueMetrics(dispatcher, self.repair_queries)
 
     def service_for(self, user: User) -> JobService:
         return JobService(

@@ -126,6 +126,7 @@ async def _serve(
     start_background(keep_house(dispatcher, home))
     start_background(BackupSchedule(home, lambda: dispatcher.config).follow())
     start_background(_refresh_nodes(dispatcher))
+    start_background(state.repairs.run())
     if options.runner.is_on_demand:
         start_background(_stop_when_idle(dispatcher, app, stop))
     watchers = (

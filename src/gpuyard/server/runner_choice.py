@@ -55,6 +55,7 @@ async def open_queue(
         from gpuyard.kube.reviews import Reviews
         from gpuyard.runners.kubernetes.leader_label import POD_VARIABLE, keep_leader_label
         from gpuyard.runners.kubernetes.nodes.source import ClusterNodes
+        from gpuyard.runners.kubernetes.nodes.turns import publish_turns
         from gpuyard.runners.kubernetes.pods.placeholders import AutoscalerPlaceholders
         from gpuyard.runners.kubernetes.runner import PodRunner
         from gpuyard.runners.kubernetes.sampling import ClusterSamples
@@ -73,6 +74,7 @@ async def open_queue(
             stats,
             placeholders.follow,
             JobFolders(dispatcher, home).sweep,
+            partial(publish_turns, api, nodes.repairs, server_id),
         ]
         if term and POD_VARIABLE in os.environ:
             watchers.append(partial(keep_leader_label, api))

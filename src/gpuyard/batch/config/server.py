@@ -10,10 +10,12 @@ from pydantic import Field, ValidationError, field_validator, model_validator
 
 from gpuyard.batch.config.fields import Duration, Hosts, Names
 from gpuyard.batch.config.kubernetes import KubernetesConfig, Name, Table, UserConfig
+from gpuyard.batch.config.repair import RepairLimits
 from gpuyard.batch.config.slurm import SlurmConfig
 from gpuyard.common.errors import GpuyardError
 from gpuyard.common.sample_times import DEFAULT_SAMPLE_S
 from gpuyard.common.text import nearest
+from gpuyard.health.repairs import Mode
 from gpuyard.jobs.resource_lists import split_resources
 from gpuyard.jobs.resources import MULTI_HOST_PES, ONE_HOST_PES, RESERVED_NAMES, interpret
 from gpuyard.jobs.types import GpuIds
@@ -164,6 +166,8 @@ class Config(Table):
     """Seconds between scans of the GPUs."""
     sample_s: float = Field(default=DEFAULT_SAMPLE_S, ge=0.05, le=3600)
     """Seconds between samples of what each job uses."""
+    repair: Mode = "off"
+    """The most that a node may do by itself to repair a GPU. An agent's own `repair` comes first."""
     keep_output_days: float | None = Field(default=None, gt=0)
     """Delete the output that the server keeps this long after its whole job ended. By default it stays."""
     keep_records_days: float | None = Field(default=None, ge=1)
@@ -224,6 +228,8 @@ class Config(Table):
     """Users that the server's machine does not know, and who signs in as whom."""
     slurm: SlurmConfig = SlurmConfig()
     """What the names in Slurm's options stand for."""
+    repair_limits: RepairLimits = RepairLimits()
+    """What keeps repairs from making things worse."""
     kubernetes: KubernetesConfig = KubernetesConfig()
     """How jobs run on a cluster."""
 

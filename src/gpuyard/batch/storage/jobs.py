@@ -29,6 +29,7 @@ from gpuyard.batch.storage.encoding import (
 from gpuyard.batch.storage.file_copies import FileCopies
 from gpuyard.batch.storage.history import History
 from gpuyard.batch.storage.launches import Launches
+from gpuyard.batch.storage.repairs import FleetRepairs
 from gpuyard.batch.storage.retention import Retention
 from gpuyard.batch.storage.stats import Stats
 from gpuyard.batch.storage.tokens import Tokens
@@ -52,6 +53,7 @@ class Store:
         self.tokens, self.launches = Tokens(database), Launches(database.engine)
         self.retention, self.files = Retention(database, self.launches, self.usage), FileCopies(database)
         self.windows = Windows(database)
+        self.repairs = FleetRepairs(database)
         self.accounts = Accounts(database, self.tokens)
         self.stats = Stats(database)
         self._execute, self._execute_many = database.execute, database.execute_many

@@ -160,3 +160,5 @@ CREATE TABLE file_part (
     data BLOB NOT NULL,
     PRIMARY KEY (entry, file, position)
 );
+-- At most one row: the turns to repair, and the circuit breaker, in JSON that has a version.
+CREATE TABLE repair (id INTEGER PRIMARY KEY, state TEXT NOT NULL);

@@ -10,6 +10,7 @@ from prometheus_client.registry import Collector
 
 from gpuyard.batch.dispatcher import Dispatcher
 from gpuyard.batch.views.nodes import NodeQueries
+from gpuyard.batch.views.repairs import RepairQueries
 from gpuyard.batch.views.usage import Period, UsageQueries
 
 _ALL_DAYS = 100_000
@@ -28,8 +29,8 @@ def _family(name: str, text: str, labels: Sequence[str], values: Mapping[tuple[s
 
 
 class QueueMetrics(Collector):
-    def __init__(self, dispatcher: Dispatcher) -> None:
-        self._dispatcher = dispatcher
+    def __init__(self, dispatcher: Dispatcher, repairs: RepairQueries) -> None:
+        self._dispatcher, self._repairs = dispatcher, repairs
 
     def collect(self) -> Iterator[Metric]:
         dispatcher = self._dispatcher
@@ -64,6 +65,7 @@ class QueueMetrics(Collector):
                     key = (node["name"], gpu["model"], state)
                     gpus[key] = gpus.get(key, 0) + share
         yield _family("gpus", "GPUs and MIG instances.", ("node", "model", "state"), gpus)
+        yield from self._repairs.metrics()
         yield _family("slots", "CPU slots.", ("node", "state"), slots)
         rows = UsageQueries(dispatcher).rows(Period.of(_ALL_DAYS))
         used: dict[tuple[str, ...], float] = {

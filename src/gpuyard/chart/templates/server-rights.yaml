@@ -71,6 +71,8 @@ metadata:
   labels: {{- include "gpuyard.labels" . | nindent 4 }}
 rules:
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [list, watch]}
+  # They all watch this one for their turns to repair.
+  - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [gpuyard-repair], verbs: [get, create, update]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

@@ -28,6 +28,7 @@ from gpuyard.runners.local.cores import cores_by_numa_node
 from gpuyard.runners.local.details import card_details, machine_load
 from gpuyard.runners.local.gpu_locks import GpuLocks
 from gpuyard.runners.local.occupancy import SLOW_S, VALID_S, Occupancy
+from gpuyard.runners.local.repairs import LocalRepairs
 from gpuyard.scheduler.availability import GpuFault, Unavailability, UnavailableKind
 from gpuyard.scheduler.nodes import GLOBAL, Card, Node, Shape
 
@@ -66,13 +67,17 @@ def _card(gpu: Gpu, mig: str | None) -> Card:
 class LocalNode:
     """The local runner's only node. With a snapshot, it takes no locks and looks for no other users."""
 
-    def __init__(self, snapshot: str | None, slots: int | None, config: Config) -> None:
+    def __init__(
+        self, snapshot: str | None, slots: int | None, config: Config, is_system: bool = False
+    ) -> None:
         self.name, self.arch = os.uname().nodename, arch_name(os.uname().machine)
         self.config = config
         self.locks = GpuLocks(on_release=self._publish)
         self.in_our_use: Counter[str] = Counter()
         """How many of this server's jobs run on each card."""
         self._snapshot, self._slots = snapshot, slots
+        self._repairing = LocalRepairs(self.name, bool(snapshot), is_system)
+        self.repairs = self._repairing.board
         self._on_change: Callable[[Node], None] = lambda _: None
         self._occupancy = Occupancy(self._publish)
         self._check: asyncio.Task[None] | None = None
@@ -107,6 +112,7 @@ class LocalNode:
             if self._is_scan_wanted and time.monotonic() > self._scan_began + _BETWEEN_SCANS_S:
                 self._is_scan_wanted = False
                 start_background(self.refresh(self.config))
+            self._repairing.update(self._health, [*self.in_our_use, *self.locks.held_elsewhere])
             await asyncio.sleep(_HEALTH_POLL_S)
 
     def scan_soon(self) -> None:

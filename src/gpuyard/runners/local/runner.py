@@ -79,7 +79,7 @@ class LocalRunner(ShepherdCommands):
         self._server_environment |= {SNAPSHOT_VARIABLE: snapshot} if snapshot else {}
         # Every user who can reach the socket can read this folder.
         self._slurm_programs = str(home.socket.with_name("slurm"))
-        self.node_source = self._machine = LocalNode(snapshot, slots, config)
+        self.node_source = self._machine = LocalNode(snapshot, slots, config, home.is_system)
         self.samples = LocalSamples(self._machine, snapshot, self._cgroups)
         self._confiner = None if home.is_system else Confiner(self._machine, self._root)
         self._controls: dict[AttemptId, int] = {}

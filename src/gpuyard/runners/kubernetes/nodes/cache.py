@@ -8,8 +8,10 @@ from gpuyard.batch.config.server import Config
 from gpuyard.common.json_types import Json
 from gpuyard.kube.api import CORE, DRA, NOT_FOUND, Api
 from gpuyard.kube.client import KubeError
-from gpuyard.kube.names import DRA_DRIVER, SERVER_LABEL
+from gpuyard.kube.names import DRA_DRIVER, REPAIR_ANNOTATION, SERVER_LABEL
 from gpuyard.kube.watch import Key, Watch
+from gpuyard.repair.board import RepairBoard
+from gpuyard.repair.messages import Report
 from gpuyard.runners.kubernetes.nodes.host import Host, Tenant
 from gpuyard.runners.kubernetes.nodes.quantities import requests_of
 from gpuyard.scheduler.nodes import GLOBAL, Grant, Node
@@ -23,6 +25,7 @@ class ClusterCache:
         self.hosts: dict[str, Host] = {}
         self.on_node: Callable[[str, Node | None], None] = lambda name, node: None
         self.on_own_pod: Callable[[str, Json | None], None] = lambda name, pod: None
+        self.repairs = RepairBoard()
         self.has_dra, self.is_loaded = True, False
         self.pods = Watch(api, f"{CORE}/pods", self._pod_changed)
         self._watches = [Watch(api, f"{CORE}/nodes", self._node_changed), self.pods]
@@ -112,6 +115,8 @@ class ClusterCache:
         return key[0] == self.namespace and labels.get(SERVER_LABEL) == self.server
 
     def _node_changed(self, key: Key, stored: Json | None) -> None:
+        annotations = stored["metadata"].get("annotations", {}) if stored else {}
+        self.repairs.report(key[1], Report.parse(annotations.get(REPAIR_ANNOTATION)))
         host = self.host(key[1])
         before = host.is_fenced, host.is_unreachable
         host.update(stored)

@@ -19,6 +19,7 @@ class ClusterNodes:
         self._options = options
         self.cache = ClusterCache(api, self._with_options(config), server, options["namespace"])
         self.pools, self.loads = Pools(self.cache), NodeLoads()
+        self.repairs = self.cache.repairs
 
     def _with_options(self, config: Config) -> Config:
         image, slots = (
