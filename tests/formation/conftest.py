@@ -1,0 +1,1 @@
+from tests.cluster.conftest import _room_tools, bundle, machine_room, older_bundle  # noqa: F401
