@@ -11,7 +11,8 @@ pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("one lab at a time")]
 _LISTENER = "systemd-run --unit squatter systemd-socket-activate --listen 10250 true"
 _LEFT_ON_A_HOST = """set +e
 ls -d /etc/kubernetes/*.conf /etc/kubernetes/manifests/* /var/lib/etcd/member /etc/cni/net.d/* /etc/gpuyard/*
-ls -d /usr/local/bin/kube* /usr/local/sbin/gpuyard-[cp]* /etc/systemd/system/kubelet* /var/lib/gpuyard/etcd-backups
+ls -d /usr/local/bin/kube* /usr/local/sbin/gpuyard-[cp]*
+ls -d /etc/systemd/system/kubelet* /var/lib/gpuyard/etcd-backups
 ip route show proto 173; ip -o link | grep gpuyard; nft list tables | grep -E 'gpuyard|kube-proxy'
 ctr -n k8s.io containers ls -q
 exit 0
@@ -77,7 +78,10 @@ def _a_host_that_is_lost_half_way_joins_later(cluster, host):
     spare = f'[pools.spare]\nhosts = ["{host.name}"]\nlabels = {{ team = "a" }}'
     cluster.room.write_spec(cluster.room.hosts[:2], more=spare)
     process, log = cluster.start_up(f"{host.name}: Load ")
-    host.sh("systemctl stop ssh.socket ssh.service; systemd-run --on-active=1 pkill sshd")
+    host.power_off()
+    # Otherwise ssh would wait two minutes for an answer.
+    host.power_on()
+    host.sh("systemctl stop ssh.socket ssh.service")
     assert process.wait(LONG_S) == 1
     assert f"{host.name} failed" in log.read_text()
     assert "The queue at" in log.read_text()

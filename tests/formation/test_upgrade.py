@@ -1,5 +1,7 @@
 """An upgrade by one minor version, on VXLAN, and a second spec that joins a host to that cluster."""
 
+import json
+
 import pytest
 
 from gpuyard.bundle.stored import open_bundle
@@ -53,8 +55,12 @@ def _someone_elses_cluster_is_joined_and_never_reset(cluster, hosts):
 
     (third,) = room.add_hosts(1)
     # That cluster's network plugin.
-    plugin = '{"type": "bridge", "isDefaultGateway": true, "ipam": {"type": "host-local", "subnet": "10.244.9.0/24"}}'
-    config = f'{{"cniVersion": "1.0.0", "name": "site", "plugins": [{plugin}]}}'
+    plugin = {
+        "type": "bridge",
+        "isDefaultGateway": True,
+        "ipam": {"type": "host-local", "subnet": "10.244.9.0/24"},
+    }
+    config = json.dumps({"cniVersion": "1.0.0", "name": "site", "plugins": [plugin]})
     third.sh(f"mkdir -p /etc/cni/net.d; echo '{config}' > /etc/cni/net.d/10-site.conflist")
     room.write_spec(kubernetes=f'kubeconfig = "{room.kubeconfig}"')
     assert cluster.up()[third.name] == "changed"

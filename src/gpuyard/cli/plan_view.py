@@ -86,7 +86,9 @@ def _lines(plan: HostPlan) -> Iterator[str]:
         for call in step.calls:
             if call[0] in ("install_packages", "install_dkms", "install_like_driver", "remove_packages"):
                 yield f"     {call[0].partition('_')[0]}s: {' '.join(call[1:])}"
-        for change in step.files:
+        if paths := [change.path for change in step.files if change.is_boilerplate]:
+            yield f"     writes: {' '.join(paths)}"
+        for change in (each for each in step.files if not each.is_boilerplate):
             yield from (f"       {line}" for line in change.diff().split("\n"))
     if plan.is_empty and not plan.refusals:
         yield "  nothing to change"

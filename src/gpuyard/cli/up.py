@@ -68,6 +68,6 @@ def down(options: ChangeOptions, bundle: _BundleFile = None) -> None:
     spec = load_spec(options.spec_file)
     if spec.platform != "hosts":
         raise RefusedError(f"on {spec.platform}, use `gpuyard apply --prune`")
-    from gpuyard.cli.host_cluster import take_down
+    from gpuyard.cli.host_takedown import take_down
 
     take_down(spec, options, bundle)

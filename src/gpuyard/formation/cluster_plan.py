@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 
+from gpuyard.bundle.contents import Bundle
 from gpuyard.common.errors import GpuyardError, RefusedError
 from gpuyard.common.text import counted
 from gpuyard.common.versions import parse_version
@@ -18,11 +19,14 @@ from gpuyard.formation.plan import membership as steps
 from gpuyard.formation.plan.context import NodeContext
 from gpuyard.formation.plan.node import plan_images, plan_node
 from gpuyard.formation.preflight import preflight
+from gpuyard.formation.roster import Roster
 from gpuyard.formation.situation import (
+    Leaver,
     Situation,
     bundle_for,
     find_leavers,
     is_known_node,
+    survey_unlisted,
     try_network,
     wanted_roster,
 )
@@ -37,13 +41,17 @@ _FIRST_KERNEL_WITH_NFTABLES = (5, 13)
 
 
 class ClusterPlan:
-    def __init__(self, found: Situation, bundle_file: Path | None, parallel: int, waits: bool) -> None:
-        self.found, self.spec = found, found.spec
-        self.bundle = bundle_for(found, bundle_file)
-        self.roster = wanted_roster(found)
-        self.leavers = find_leavers(found, self.roster, parallel, waits)
-        try_network(found, self.roster)
-        self._findings = preflight(found, self.roster, self.bundle, self.leavers)
+    """It reads nothing from the hosts, so all its planners are pure."""
+
+    def __init__(self, found: Situation, bundle: Bundle, roster: Roster, leavers: list[Leaver]) -> None:
+        self.found, self.spec, self.bundle, self.roster, self.leavers = (
+            found,
+            found.spec,
+            bundle,
+            roster,
+            leavers,
+        )
+        self._findings = preflight(found, roster, bundle, leavers)
         self.refusals = self._findings.cluster
 
     @cached_property
@@ -200,3 +208,10 @@ class ClusterPlan:
         path = kubeconfig.kubeconfig_path(self.spec)
         if found.is_own and (not found.access or found.access.text != kubeconfig.stored_text(path)):
             yield f"Write the kubeconfig {path}"
+
+
+def plan_cluster(found: Situation, bundle_file: Path | None, parallel: int, waits: bool) -> ClusterPlan:
+    bundle, roster = bundle_for(found, bundle_file), wanted_roster(found)
+    try_network(found, roster)
+    leavers = find_leavers(found, roster, survey_unlisted(found, roster, parallel, waits))
+    return ClusterPlan(found, bundle, roster, leavers)

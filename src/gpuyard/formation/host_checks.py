@@ -69,7 +69,7 @@ def host_problems(host: Host, roster: Roster, kubelet: Json, version: str) -> It
 
 
 def _address_problem(host: Host) -> str:
-    addresses = listed(each.interface.ip for each in host.machine.addresses) or "no IPv4 address"
+    addresses = listed([each.interface.ip for each in host.machine.addresses] or ["no IPv4 address"])
     if is_joined(host.facts):
         return f"it now has {addresses}, and not the address with which it joined; give it that one back"
     return f"it has {addresses}, so its address in the cluster is unclear; set kubernetes.host_subnet"

@@ -48,7 +48,7 @@ def remove_node(leaver: Leaver, api: Api, leader: Host | None, rollout: Rollout)
         return Outcome("failed", str(error))
     if leaver.host:
         return Outcome("changed", steps=outcome.steps)
-    return Outcome("changed", "if it comes back, clean it with `gpuyard down` and a spec that lists it alone")
+    return Outcome("changed", "if it comes back, clean it with `gpuyard down` and a spec that lists only it")
 
 
 def _drain(leaver: Leaver, api: Api, rollout: Rollout) -> None:

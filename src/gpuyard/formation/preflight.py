@@ -96,7 +96,7 @@ def _own_cluster_problems(
         )
     staying = [host for host in found.leaders if host not in [each.host for each in leavers]]
     if found.earlier and any(map(found.is_member, found.hosts)) and not staying:
-        names = listed(member.host for member in found.earlier.control_plane)
+        names = listed([member.host for member in found.earlier.control_plane] or ["which it did not form"])
         yield (
             f"of the cluster's control plane, {names}, "
             "no host is left that answers and is under control_plane; "

@@ -61,6 +61,10 @@ class Situation:
     def candidates(self) -> list[Host]:
         return [host for host in self.hosts if host.is_for_cluster]
 
+    def close(self) -> None:
+        for host in self.hosts:
+            host.transport.close()
+
     def is_member(self, host: Host) -> bool:
         """Whether gpuyard has joined the host to this cluster."""
         return bool(
@@ -114,19 +118,29 @@ def bundle_for(found: Situation, file: Path | None) -> Bundle:
     return choose_bundle(found.spec, file or (Path(settings.bundle) if settings.bundle else None), version)
 
 
-def find_leavers(found: Situation, roster: Roster, parallel: int, waits: bool) -> list[Leaver]:
+def _unlisted_members(found: Situation, roster: Roster) -> list[Member]:
     if not (found.earlier and found.cluster):
         return []
     listed_nodes = {host.node for host in found.candidates} | {each.node for each in roster.members}
-    gone = [
+    return [
         each
         for each in found.earlier.members
         if each.node not in listed_nodes and (each.node in found.cluster.nodes or each.is_control_plane)
     ]
+
+
+def survey_unlisted(found: Situation, roster: Roster, parallel: int, waits: bool) -> list[Host]:
+    """Read those of the members that the spec no longer lists which still answer."""
     context = PoolContext("removed", Pool(), found.spec.mirrors, [])
-    targets = [(parse_target(member.host), context) for member in gone]
-    reached = {host.node: host for host in survey_members(targets, found.spec.ssh, parallel, waits).hosts}
-    leavers = [_unlisted(member, reached.get(member.node), found.earlier) for member in gone]
+    targets = [(parse_target(member.host), context) for member in _unlisted_members(found, roster)]
+    return survey_members(targets, found.spec.ssh, parallel, waits).hosts
+
+
+def find_leavers(found: Situation, roster: Roster, unlisted: Sequence[Host]) -> list[Leaver]:
+    if not found.cluster:
+        return []
+    reached = {host.node: host for host in unlisted}
+    leavers = [_unlisted(each, reached.get(each.node), roster) for each in _unlisted_members(found, roster)]
     for host in filter(found.is_member, found.candidates):
         if (wanted := roster.member(host.node)) and (reason := _reason_to_rejoin(found, host, wanted)):
             address = wanted.address if host in found.leaders else None

@@ -1,5 +1,6 @@
 """Taking a cluster down. Only the spec's hosts are touched, and on them only what gpuyard has made."""
 
+from gpuyard.common.errors import RefusedError
 from gpuyard.common.text import listed
 from gpuyard.formation.host import Host, membership
 from gpuyard.formation.layout import member_named
@@ -12,6 +13,8 @@ from gpuyard.remote.parallel import in_parallel
 
 
 def plan_takedown(found: Situation, host: Host) -> HostPlan:
+    if not (host.is_for_cluster or host.roster):
+        return HostPlan()
     if host.roster and host.roster.name != found.spec.name:
         return HostPlan(refusals=[f"it belongs to the cluster {host.roster.name}; use that one's spec"])
     if membership(host.facts) == "foreign" and not found.is_guest(host):
@@ -28,7 +31,29 @@ def unlisted_members(found: Situation) -> str | None:
         member.node for target in found.unread if (member := member_named(found.earlier, target))
     }
     members = found.earlier.members if found.earlier else ()
-    return listed(member.host for member in members if member.node not in listed_nodes) or None
+    others = [member.host for member in members if member.node not in listed_nodes]
+    return listed(others) if others else None
+
+
+def ends_cluster(found: Situation) -> bool:
+    """Whether the spec's hosts are needed for the cluster to go on."""
+    leaders = {member.node for member in found.earlier.control_plane} if found.earlier else set()
+    return bool(found.leaders) and (found.is_own or leaders <= {host.node for host in found.leaders})
+
+
+def check_takedown(found: Situation) -> None:
+    """Refuse to lose the queue's database, or to leave nodes without their cluster."""
+    if found.obstacles:
+        raise RefusedError(f"{found.obstacles[0]}; --force goes on without saving the queue's database")
+    if ends_cluster(found) and not found.is_own:
+        raise RefusedError(
+            "its hosts are a cluster's control plane; "
+            "name them in kubernetes.control_plane, so that the queue is saved"
+        )
+    if ends_cluster(found) and (others := unlisted_members(found)):
+        raise RefusedError(
+            f"the cluster also has {others}; list them in the spec, or leave them as they are with --force"
+        )
 
 
 def take_down_hosts(found: Situation, rollout: Rollout, parallel: int) -> dict[str, Outcome]:

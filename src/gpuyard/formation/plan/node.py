@@ -65,7 +65,8 @@ def _plan_programs(draft: PlanDraft, node: NodeContext) -> None:
     programs = node.programs(*names)
     plugins = node.programs(*(name for name in CNI_PLUGINS if not facts.exists(f"{CNI_FOLDER}/{name}")))
     unit = unit_file(draft, _KUBELET, _KUBELET_UNIT)
-    parts = [f"{listed(sorted(names))} {node.version}"] * bool(names) + ["the CNI plugins"] * bool(plugins)
+    parts = [f"{listed(sorted(names))} {node.version}"] if names else []
+    parts += ["the CNI plugins"] if plugins else []
     step = Step(
         "kubernetes",
         f"Install {', and '.join(parts) or 'the kubelet as a service'}",

@@ -1,6 +1,5 @@
 """Steps that install gpuyard's own programs and systemd units on a node."""
 
-import hashlib
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -12,14 +11,8 @@ from gpuyard.hosts.scripts import with_base
 UNITS = "/etc/systemd/system"
 
 
-def _summary(text: str) -> str:
-    digest = hashlib.sha256(text.encode(errors="surrogateescape")).hexdigest()[:8]
-    return text and f"({len(text.splitlines())} lines, SHA-256 {digest}...)"
-
-
 def fixed_file(draft: PlanDraft, path: str, text: str, mode: str = "644") -> FileChange:
-    """Plan a file that has none of the user's settings. A plan names it, and leaves out its text."""
-    return replace(draft.file(path, text, mode), shown=_summary)
+    return replace(draft.file(path, text, mode), is_boilerplate=True)
 
 
 def unit_file(draft: PlanDraft, unit: str, text: str) -> FileChange:

@@ -52,7 +52,8 @@ has_stopped() { [ -z "$(running "$1")" ]; }
 # renew [DAYS]: renew the certificates if one of them ends within that many days, and restart their users.
 renew() {
   left=$(kubeadm certs check-expiration -o 'jsonpath={.certificates[*].residualTime}')
-  least=$(printf '%s\n' "$left" | tr ' ' '\n' | sort -n | head -n 1)
+  # These are seconds, in the form 3.15e+07.
+  least=$(printf %.0f "$(printf '%s\n' "$left" | tr ' ' '\n' | sort -g | head -n 1)")
   if [ "$least" -lt $((${1:-180} * 86400)) ]; then
     : > /var/lib/gpuyard/restart-due
     kubeadm certs renew all

@@ -32,6 +32,8 @@ class FileChange:
     mode: str = "644"
     shown: Callable[[str], str] = field(default=without_credentials, compare=False)
     """Gives the part of the text that a diff may show. A file that is not gpuyard's own needs its own."""
+    is_boilerplate: bool = False
+    """It is gpuyard's own program or record, so a printed plan names it and leaves out its text."""
 
     def diff(self) -> str:
         texts = ((text or "").rpartition(f"{BOOT_CALLS}\n")[2] for text in (self.old, self.new))

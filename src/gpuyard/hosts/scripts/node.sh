@@ -21,7 +21,7 @@ start_containerd() {
 
 # load_image NAME UPLOAD. The kubelet deletes unused images unless they are pinned, and no registry has these.
 load_image() {
-  node_ctr images import "$2"
+  node_ctr images import "$2" || fail "ctr could not import it; that needs ctr, and containerd at its usual socket"
   node_ctr images label "$1" io.cri-containerd.pinned=pinned gpuyard.io/loaded=yes
   rm "$2"
 }

@@ -35,6 +35,7 @@ _RUNTIME: _Keys = {
 }
 _CRI: _Keys = {
     **dict.fromkeys(("enable_cdi", "cdi_spec_dirs")),
+    "cni": dict.fromkeys(("bin_dir", "bin_dirs")),
     "containerd": {"default_runtime_name": None, "snapshotter": None, "runtimes": {"*": _RUNTIME}},
 }
 _CONTAINERD: _Keys = {
