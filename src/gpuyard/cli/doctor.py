@@ -41,6 +41,7 @@ def doctor(
 
     Example: sudo gpuyard doctor
     """
+    from gpuyard.formation.kubeconfig import cluster_kubeconfig
     from gpuyard.hosts.doctor.chain import examine, examine_log, guess_use
     from gpuyard.hosts.survey.facts import Facts
     from gpuyard.kube.drain import Nodes
@@ -51,8 +52,8 @@ def doctor(
     spec = load_spec(spec_file) if spec_file else None
     survey, _ = survey_one_host(host, spec, source)
     facts = Facts(survey)
-    cluster = kubeconfig or (spec and spec.kubernetes.kubeconfig)
-    node = Nodes(Path(cluster)).find(facts.node_names, facts.boot_id) if cluster and facts.is_live else None
+    cluster = kubeconfig or (spec and cluster_kubeconfig(spec))
+    node = Nodes(cluster).find(facts.node_names, facts.boot_id) if cluster and facts.is_live else None
     use = use or guess_use(facts)
     _report(examine(facts, use, node, has_cluster=bool(cluster and facts.is_live)), use, as_json)
 
