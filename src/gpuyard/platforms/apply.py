@@ -1,6 +1,6 @@
 """Applying a platform's plan."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import groupby
@@ -8,10 +8,10 @@ from typing import Literal
 
 from gpuyard.common.errors import GpuyardError, RefusedError
 from gpuyard.common.files import try_lock
-from gpuyard.common.retry import Retrier
 from gpuyard.platforms.errors import ServiceError
 from gpuyard.platforms.idempotency import record_path
-from gpuyard.platforms.interface import Consent, Node, PlanRequest, PlatformPlan
+from gpuyard.platforms.interface import Consent, Node, PlanRequest, PlatformPlan, Stage
+from gpuyard.platforms.proof import Proof
 from gpuyard.platforms.workloads import Workloads
 from gpuyard.spec.schema import ClusterSpec
 
@@ -43,6 +43,7 @@ class Applier:
         self._request, self._plan, self._workloads = request, plan, workloads
         self._at_once, self._force, self._report = at_once, force, request.retries.report
         self._outcomes: dict[int, Outcome] = {}
+        self._proof = Proof(workloads, self._report)
 
     def apply(self, consents: Collection[Consent]) -> list[Outcome]:
         """Return the outcome of each change."""
@@ -57,7 +58,11 @@ class Applier:
                     outcomes[number] = Outcome("skipped", "an earlier change was not made")
             with self._failing(*batch):
                 self._run_batch(self._open(batch))
-        if not self._request.selected_pools and all(each.state == "done" for each in outcomes.values()):
+        has_removed = any(changes[number].stops and each.state == "done" for number, each in outcomes.items())
+        if has_removed and self._plan.after_removals:
+            self._plan.after_removals()
+        is_partial = self._plan.is_partial or self._request.selected_pools
+        if not is_partial and all(each.state == "done" for each in outcomes.values()):
             try:
                 self._workloads.reopen()
             except GpuyardError as error:
@@ -100,7 +105,7 @@ class Applier:
         return list(stops(self._workloads.busyness)) if stops else []
 
     def _prove(self, old: list[Node]) -> None:
-        """Wait until every pool's machines offer their GPUs, if the old machines could take work."""
+        """Wait until every pool's GPUs are offered and have run a kernel, if the old ones could take work."""
         if self._force or not any(map(self._workloads.knows, old)):
             return
         leaving = {node.name for node in old}
@@ -111,13 +116,15 @@ class Applier:
                 least = pool.nodes or len(pool.tke.existing)
                 if least and pool.gpu and name in self._plan.nodes:
                     nodes = [each for each in self._plan.nodes[name]() if each.name not in leaving]
-                    if why := self._workloads.unproven(nodes, least, pool.gpus_per_node or 1, old):
+                    why = self._workloads.unproven(nodes, least, pool.gpus_per_node or 1, old)
+                    if why := why or self._proof.awaited(nodes, pool):
                         return f"the GPUs of {name}: {why}"
             return None
 
-        self._wait(
-            obstacle, "no old machine was touched; fix that or lower the pool's nodes, and apply again"
-        )
+        with self._proof:
+            self._request.retries.wait_out(
+                obstacle, "no old machine was touched; fix that or lower the pool's nodes, and apply again"
+            )
 
     def _drain_and_finish(self, stopped: dict[int, list[Node]]) -> None:
         """Delete the machines as they become empty, a few at a time, and finish each change after its own."""
@@ -144,7 +151,7 @@ class Applier:
             if not self._open(waiting):
                 return
             try:
-                self._wait(
+                self._request.retries.wait_out(
                     obstacle, "the machines stay drained; apply again, or add --force to end what runs there"
                 )
             except ServiceError:
@@ -179,26 +186,21 @@ class Applier:
             elif drained:
                 self._workloads.reopen(drained)
 
-    def _wait(self, obstacle: Callable[[], str | None], remedy: str) -> None:
-        reported = None
-        for _ in Retrier(self._request.retries.wait_s, longest_pause_s=5):
-            if not (found := obstacle()):
-                return
-            if found != reported:
-                self._report(f"waiting for {found}")
-                reported = found
-        raise ServiceError(f"gave up waiting for {reported}; {remedy}")
-
 
 def _batches(plan: PlatformPlan) -> list[list[int]]:
     """Group the changes that run together. Removals go last, once their replacements exist."""
-    numbers = range(len(plan.changes))
-    last = [
-        each
-        for each in numbers
-        if plan.changes[each].stops or plan.changes[each].needs in ("shrink", "prune")
-    ]
-    if not plan.is_sequential:
-        return [[each for each in numbers if each not in last], last]
-    groups = groupby(numbers, lambda each: -1 if each in last else each)
-    return [list(group) for _, group in groups]
+
+    def staged(stage: Stage) -> list[int]:
+        return [number for number, change in enumerate(plan.changes) if change.stage == stage]
+
+    def singly(stage: Stage) -> list[list[int]]:
+        return [[number] for number in staged(stage)]
+
+    numbers = staged("pools")
+    last = [each for each in numbers if plan.changes[each].is_removal]
+    if plan.is_sequential:
+        groups = [list(group) for _, group in groupby(numbers, lambda each: -1 if each in last else each)]
+        last = groups.pop() if groups and groups[-1][0] in last else []
+    else:
+        groups = [[each for each in numbers if each not in last]]
+    return [*singly("infrastructure"), *groups, *singly("cluster"), last, *singly("cleanup")]

@@ -36,10 +36,9 @@ class NoCapacityError(ServiceError):
 class NameTakenError(RefusedError):
     """Something that gpuyard did not create has a name that the spec needs."""
 
-    def __init__(self, subject: str = "a node pool of this name") -> None:
-        super().__init__(
-            f"there is {subject} that the spec did not make; choose another name, or `gpuyard import` it"
-        )
+    def __init__(self, subject: str = "a node pool of this name", can_import: bool = True) -> None:
+        remedy = "choose another name" + ", or `gpuyard import` it" * can_import
+        super().__init__(f"there is {subject} that the spec did not make; {remedy}")
 
 
 def error_for_status(status: int, message: str) -> ServiceError:

@@ -4,8 +4,10 @@ import json
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import takewhile
+from operator import attrgetter
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from gpuyard.common.errors import RefusedError
 from gpuyard.common.json_types import Json
@@ -16,8 +18,15 @@ from gpuyard.platforms.retries import RetryPolicy
 from gpuyard.spec.problems import Problem
 from gpuyard.spec.schema import ClusterSpec, Pool
 
+if TYPE_CHECKING:
+    from gpuyard.platforms.infrastructure import Infrastructure
+    from gpuyard.platforms.ssh_key import SshKey
+
 Consent = Literal["shrink", "prune", "reinstall"]
 """The name of the flag that `apply` needs before it makes a destructive change."""
+
+Stage = Literal["infrastructure", "pools", "cluster", "cleanup"]
+"""When a change is made. Machines are removed between the last two."""
 
 
 @dataclass(frozen=True)
@@ -90,6 +99,11 @@ class Change:
     """Lists the machines whose jobs the change would end. They are drained between `start` and `finish`."""
     is_move: bool = False
     """Whether `start` makes machines that take the place of those that it stops."""
+    stage: Stage = "pools"
+
+    @property
+    def is_removal(self) -> bool:
+        return bool(self.stops or self.needs in ("shrink", "prune"))
 
     def is_held(self, consents: Collection[Consent]) -> bool:
         return self.needs is not None and self.needs not in consents
@@ -112,6 +126,21 @@ class PlatformPlan:
     """Whether each change has to be finished before the next starts."""
     nodes: dict[str, Callable[[], Sequence[Node]]] = field(default_factory=dict)
     """For each pool, a function that lists the machines that it has by then."""
+    after_removals: Callable[[], object] | None = None
+    """Tells the cluster and the queue that machines have gone."""
+    is_teardown: bool = False
+    is_partial: bool = False
+    """Whether it leaves out changes for which machines may have been drained."""
+
+    def sort(self) -> None:
+        """Put the changes in the order in which they are made."""
+        order = ["infrastructure", "pools", "cluster", "removals", "cleanup"]
+        pools = [each for each in self.changes if each.stage == "pools"]
+        # In a sequence, a removal that other changes follow keeps its place.
+        is_removal = attrgetter("is_removal")
+        last = takewhile(is_removal, reversed(pools)) if self.is_sequential else filter(is_removal, pools)
+        removals = set(map(id, last))
+        self.changes.sort(key=lambda each: order.index("removals" if id(each) in removals else each.stage))
 
     def add(self, *changes: Change | None) -> None:
         self.changes += filter(None, changes)
@@ -156,6 +185,12 @@ class PlanRequest:
     kubeconfig: Path | None = None
     sees_jobs: Callable[[], bool] = bool
     """Says whether a queue or a cluster can tell what runs on the machines."""
+    empty: Callable[[Sequence[Node]], object] = len
+    """Drains machines, and waits until their jobs have ended."""
+    is_whole_cluster: bool = False
+    """True for `up` and `down`, which deal with the cluster and its queue, and not with the pools alone."""
+    ssh_key: "SshKey | None" = None
+    """The key that new VMs get, if they are to form a cluster."""
 
     @property
     def pools(self) -> Mapping[str, Pool]:
@@ -174,3 +209,4 @@ class Platform:
     rules: Callable[[ClusterSpec], Iterable[Problem]]
     render: Callable[[ClusterSpec, Sequence[ScannedHost]], Rendering]
     plan: Callable[[PlanRequest], PlatformPlan]
+    infrastructure: "Callable[[PlanRequest], Infrastructure]"

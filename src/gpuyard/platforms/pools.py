@@ -68,6 +68,16 @@ def owner_labels(spec: ClusterSpec, pool: str) -> dict[str, str]:
     return {SPEC_TAG: spec.name, POOL_TAG: pool}
 
 
+def own_name(spec: ClusterSpec) -> str:
+    """Return the name of the spec's network, with which those of its other infrastructure begin."""
+    return f"gpuyard-{spec.name}"
+
+
+def own_description(spec: ClusterSpec) -> str:
+    """Return the mark of the spec's things that take no labels."""
+    return f"Made by gpuyard for the spec {spec.name}"
+
+
 def machine_names(spec: ClusterSpec, pool: str) -> list[str]:
     return [f"{spec.name}-{pool}-{number}" for number in range(1, (spec.pools[pool].nodes or 0) + 1)]
 

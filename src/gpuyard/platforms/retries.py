@@ -60,3 +60,14 @@ class RetryPolicy:
         raise ServiceError(
             f"not done after {_minutes(self.wait_s)} ({shown}); it goes on, and another apply waits for it"
         )
+
+    def wait_out(self, obstacle: Callable[[], str | None], remedy: str) -> None:
+        """Wait for something other than the service, such as a job. `obstacle` names it while it lasts."""
+        reported = None
+        for _ in Retrier(self.wait_s, longest_pause_s=5):
+            if not (found := obstacle()):
+                return
+            if found != reported:
+                self.report(f"waiting for {found}")
+                reported = found
+        raise ServiceError(f"gave up waiting for {reported}; {remedy}")

@@ -1,9 +1,9 @@
 """The spec rules that several platforms share. Each rule yields the problems that it finds."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from ipaddress import ip_address
+from ipaddress import IPv4Network, ip_address
 from urllib.parse import urlsplit
 
 from gpuyard.catalog.machines import Cloud, Machine, gpu_machines
@@ -12,6 +12,9 @@ from gpuyard.platforms.pools import gpu_kind, machine_for, read_token
 from gpuyard.spec.problems import KeyPath, Problem, refusal
 from gpuyard.spec.rules import url_rules
 from gpuyard.spec.schema import ClusterSpec, Pool
+
+# GKE's limit, which is the lowest.
+_MOST_SOURCES = 50
 
 
 def machine_rules(cloud: Cloud, pool: Pool) -> Iterator[Problem]:
@@ -106,6 +109,21 @@ def endpoint_rules(path: KeyPath, url: str | None) -> Iterator[Problem]:
         yield Problem(path, "must be an https URL, since credentials are sent to it")
     elif parts.path.strip("/") or parts.query or parts.fragment or parts.username is not None:
         yield Problem(path, "must have only a host and a port")
+
+
+def source_rules(table: str, sources: Sequence[str]) -> Iterator[Problem]:
+    path = (table, "allowed_sources")
+    if not 0 < len(sources) <= _MOST_SOURCES:
+        yield Problem(path, f"must list 1 to {_MOST_SOURCES} ranges, yours among them")
+    for index, source in enumerate(sources):
+        try:
+            network = str(IPv4Network(source, strict=False))
+        except ValueError:
+            network = None
+        if network != source:
+            yield Problem(
+                (*path, index), "must be a range such as 203.0.113.0/24", network and f'"{network}"'
+            )
 
 
 def one_vgpu_type_rules(pool: Pool) -> Iterator[Problem]:

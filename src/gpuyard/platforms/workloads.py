@@ -10,6 +10,7 @@ from gpuyard.common.json_types import Json
 from gpuyard.common.retry import Retrier
 from gpuyard.common.text import counted, listed
 from gpuyard.platforms.interface import Node
+from gpuyard.platforms.retries import RetryPolicy
 
 if TYPE_CHECKING:
     from gpuyard.kube.drain import Nodes
@@ -36,7 +37,7 @@ class Workloads:
         self._cordoned: dict[str, str] = {}
 
     @cached_property
-    def _queue(self) -> Queue | None:
+    def queue(self) -> Queue | None:
         return self._find_queue()
 
     @cached_property
@@ -47,51 +48,70 @@ class Workloads:
 
     @property
     def is_visible(self) -> bool:
-        return bool(self._kubeconfig or self._queue)
+        return bool(self._kubeconfig or self.queue)
 
     def refresh(self) -> None:
-        found = self._queue("GET", "/v1/nodes", None)["nodes"] if self._queue else ()
+        found = self.queue("GET", "/v1/nodes", None)["nodes"] if self.queue else ()
         # A machine's node may go by its full DNS name.
         self._statuses = {each["name"].partition(".")[0]: each for each in found}
         self._statuses |= {each["name"]: each for each in found}
 
-    def _status(self, node: Node) -> Json | None:
+    def status(self, node: Node) -> Json | None:
         return next(filter(None, map(self._statuses.get, (node.name, *node.aliases))), None)
 
     def _cluster_name(self, node: Node) -> str | None:
-        status = self._status(node)
+        status = self.status(node)
         names = [node.name, *node.aliases, *([status["name"]] if status else ())]
         found = self._cluster.find(names, None) if self._cluster else None
         return found.name if found else None
 
     def knows(self, node: Node) -> bool:
-        return bool(self._status(node) or self._cluster_name(node))
+        return bool(self.status(node) or self._cluster_name(node))
 
     def busyness(self, node: Node) -> int:
         """Rank a machine. One that is drained already comes first, so that a second apply picks the same."""
-        status = self._status(node)
+        status = self.status(node)
         return 0 if not status else -1 if status["state"] in _DRAINED else int(status["tasks"])
 
     def close(self, nodes: Iterable[Node]) -> None:
         """Have the queue start nothing more on these machines."""
-        statuses = filter(None, map(self._status, nodes))
+        statuses = filter(None, map(self.status, nodes))
         self._act("drain", [each["name"] for each in statuses if each["state"] not in _DRAINED])
 
     def _act(self, action: str, names: list[str]) -> None:
-        if self._queue and names:
-            self._queue(
+        if self.queue and names:
+            self.queue(
                 "POST", "/v1/nodes/actions", {"action": action, "nodes": names, "reason": self._reason}
             )
 
-    def jobs_on(self, node: Node) -> str | None:
+    def jobs_on(self, node: Node, only_queue: bool = False) -> str | None:
         """Say what runs on a machine that nothing would start again elsewhere."""
-        if (status := self._status(node)) and status["tasks"]:
+        if (status := self.status(node)) and status["tasks"]:
             return f"{counted(status['tasks'], 'task')} on {status['name']}"
         if not (self._cluster and (name := self._cluster_name(node))):
             return None
         # The queue's pods have no controller, so they are waited for even if the queue is out of reach.
-        pods = [each for each in self._cluster.pods_to_evict(name) if not each.has_controller]
+        found = self._cluster.pods_to_evict(name)
+        pods = [each for each in found if (each.is_batch_job if only_queue else not each.has_controller)]
         return f"the pods {listed(pods[:3])} on {name}" if pods else None
+
+    def all_nodes(self) -> list[Node]:
+        self.refresh()
+        names = {each["name"] for each in self._statuses.values()}
+        return [Node(name) for name in sorted(names | set(self._cluster.names if self._cluster else ()))]
+
+    def empty(self, nodes: Sequence[Node], retries: RetryPolicy, only_queue: bool = False) -> None:
+        """Drain machines, and wait until their jobs have ended."""
+
+        def obstacle() -> str | None:
+            self.refresh()
+            self.close(nodes)
+            self.refresh()
+            return next(filter(None, (self.jobs_on(node, only_queue) for node in nodes)), None)
+
+        retries.wait_out(
+            obstacle, "the machines stay drained; try again, or add --force to end what runs there"
+        )
 
     def evict(self, node: Node) -> str | None:
         """Cordon a machine and evict its pods. Say what is still there."""
@@ -110,7 +130,7 @@ class Workloads:
                 self._cluster.lift_own_cordon(name)
 
     def note_deleted(self, node: Node) -> None:
-        if status := self._status(node):
+        if status := self.status(node):
             self._deleted.add(status["name"])
 
     def reopen(self, nodes: Iterable[Node] | None = None) -> None:
@@ -121,12 +141,12 @@ class Workloads:
             return not any(self._statuses.get(name, {}).get("slots") for name in self._deleted)
 
         Retrier(_NOTICE_S if nodes is None else 0).until(have_left)
-        statuses = self._statuses.values() if nodes is None else filter(None, map(self._status, nodes))
+        statuses = self._statuses.values() if nodes is None else filter(None, map(self.status, nodes))
         self._act("resume", sorted({each["name"] for each in statuses if each["reason"] == self._reason}))
 
     def unproven(self, nodes: Sequence[Node], least: int, gpus: int, peers: Sequence[Node]) -> str | None:
         """Say why fewer than `least` of the machines can take the work of `peers`, if that is so."""
-        by_queue = any(map(self._status, peers))
+        by_queue = any(map(self.status, peers))
         if not by_queue:
             # The list of the cluster's nodes is from before the new ones came.
             with suppress(AttributeError):
@@ -139,7 +159,7 @@ class Workloads:
         return next(reasons, f"it has {counted(len(nodes), 'machine')} of {least}")
 
     def _queue_problem(self, node: Node, gpus: int) -> str | None:
-        if not (status := self._status(node)):
+        if not (status := self.status(node)):
             return "is not in the queue"
         if status["reason"] not in (None, self._reason):
             return f"is {status['state']}: {status['reason']}"

@@ -4,10 +4,11 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
+from gpuyard.spec.access import Firewall, ImageRegistry
 from gpuyard.spec.fields import Line, Table, Url
 
 
-class _Google(Table):
+class _Google(Firewall):
     project: Line
     """The project's id."""
     service_account: Line | None = None
@@ -16,13 +17,17 @@ class _Google(Table):
     """In place of https://compute.googleapis.com."""
 
 
-class Gke(_Google):
-    """A Standard cluster that exists on GKE."""
+class Gke(ImageRegistry, _Google):
+    """A Standard cluster on GKE. It is made if it does not exist."""
 
     location: Line
     """Its zone or region."""
     cluster: Line | None = None
     """Its name, if that is not the spec's."""
+    network: Line | None = None
+    """The name or path of a VPC network that exists. Without it, a new cluster gets a network of its own."""
+    subnetwork: Line | None = None
+    """The name or path of a subnetwork of that network."""
     endpoint: Url | None = None
     """In place of https://container.googleapis.com."""
 
@@ -46,8 +51,9 @@ class Gce(_Google):
     zone: Line
     """The zone of the pools that name none."""
     network: Line = "default"
-    """The VPC network's name or path."""
+    """The VPC network's name or path. Without this key and the next, `up` makes a network."""
     subnetwork: Line | None = None
     """The subnetwork's name or path."""
     public_ip: bool | None = None
-    """Whether each instance has an external address. Unset, new ones get none, and others keep theirs."""
+    """Whether each instance has an external address. Unset, new ones get none, and others keep theirs. With
+    false, `up` gives the cluster none either, and must run inside the network."""

@@ -2,18 +2,19 @@
 
 from typing import Literal
 
+from gpuyard.spec.access import Firewall, ImageRegistry
 from gpuyard.spec.fields import Line, Table, Texts, Url, Version
 
 
-class Tke(Table):
-    """A cluster that exists on Tencent TKE."""
+class Tke(ImageRegistry, Firewall):
+    """A cluster on Tencent TKE."""
 
     region: Line
     """Its region, such as ap-guangzhou."""
-    cluster: Line
-    """Its id, such as cls-1a2b3c4d."""
+    cluster: Line | None = None
+    """The id of one that exists, such as cls-1a2b3c4d. Without it, gpuyard makes a managed cluster."""
     vpc: Line | None = None
-    """The id of its VPC, for new machines."""
+    """The id of its VPC, for new machines. Without this key and `cluster`, gpuyard makes a network."""
     subnets: dict[str, Line] = {}
     """The id of a subnet for each zone, for new machines."""
     security_groups: Texts = []
@@ -21,7 +22,7 @@ class Tke(Table):
     key_pair: Line | None = None
     """The id of the SSH key that the machines get."""
     kubernetes: Version | None = None
-    """Its Kubernetes version, which must be later than 1.8, for `check`. `plan` reads the real one."""
+    """The Kubernetes version of a new cluster, by default TKE's newest. It must be later than 1.8."""
     masters: Line | None = None
     """The instance type of its masters, if you deploy them yourself. They can't have GPUs."""
     endpoint: Url | None = None

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
+from gpuyard.spec.access import ImageRegistry
 from gpuyard.spec.fields import Line, LineOrNumber, Name, OwnPath, Size, Table, Texts, Url, Version
 
 
@@ -73,7 +74,7 @@ class Operator(Table):
     """Your own values for the chart. They win over those that gpuyard derives."""
 
 
-class Tkgi(Table):
+class Tkgi(ImageRegistry):
     """The cluster on VMware TKGI."""
 
     hostname: str

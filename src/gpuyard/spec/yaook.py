@@ -1,5 +1,6 @@
 """The settings for YAOOK/K8s and OpenStack."""
 
+from gpuyard.spec.access import Firewall
 from gpuyard.spec.fields import Line, LineOrNumber, OwnPath, Sha256, Table, Texts, Url
 
 
@@ -15,7 +16,7 @@ class Guest(Table):
     """The .tok file of NVIDIA's licence server. It goes into each vGPU guest's user data."""
 
 
-class Yaook(Table):
+class Yaook(Firewall):
     """YAOOK/K8s, and the OpenStack on it or elsewhere."""
 
     config: OwnPath | None = None
@@ -28,7 +29,10 @@ class Yaook(Table):
     cloud: Line | None = None
     """An entry of clouds.yaml, in place of the OS_ variables. Set it to `--prune` the last pool of VMs."""
     network: Line | None = None
-    """The VMs' network."""
+    """The VMs' network. Without it, `up` makes one."""
+    external_network: Line | None = None
+    """The network of the floating IP through which `up` reaches the VMs. By default, the cloud's only
+    external one; but VMs on a `network` of yours are reached directly."""
     key_pair: Line | None = None
     """The VMs' SSH key."""
     security_groups: Texts = []

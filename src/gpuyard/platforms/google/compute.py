@@ -3,7 +3,7 @@
 import json
 import re
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cache, partial
 from typing import Any
 
@@ -11,7 +11,7 @@ from gpuyard.common.json_types import Json
 from gpuyard.platforms.errors import AbsentError, NoCapacityError, ServiceError
 from gpuyard.platforms.google.service import Service, as_json, sdk
 
-_NO_CAPACITY = re.compile("RESOURCE_POOL_EXHAUSTED|STOCKOUT")
+NO_CAPACITY = re.compile("RESOURCE_POOL_EXHAUSTED|STOCKOUT")
 
 
 class Compute:
@@ -32,7 +32,7 @@ class Compute:
         return getattr(sdk("cloud.compute_v1"), kind).from_json(json.dumps(fields))
 
     def find(self, kind: str, **fields: object) -> Json | None:
-        return self._service.find(self._method(f"{kind}.get"), {"project": self.project, **fields})
+        return self.read(f"{kind}.get", **fields)
 
     def items(self, name: str, **fields: object) -> list[Json]:
         def read(**arguments: Any) -> list[Json]:
@@ -43,32 +43,43 @@ class Compute:
         except AbsentError:
             return []
 
-    def instances(self) -> list[Json]:
-        """List the instances of all zones. Imported ones have no label to filter by."""
+    def read(self, name: str, **fields: object) -> Json | None:
+        return self._service.find(self._method(name), {"project": self.project, **fields})
+
+    def everywhere(self, kind: str) -> list[Json]:
+        """List the things of a kind, such as `Instances`, in all zones or regions."""
 
         def read(**arguments: Any) -> list[Json]:
-            scopes = self._method("Instances.aggregated_list")(**arguments)
-            return [as_json(each) for _, scope in scopes for each in scope.instances]
+            scopes = self._method(f"{kind}.aggregated_list")(**arguments)
+            return [as_json(each) for _, scope in scopes for each in getattr(scope, kind.lower())]
 
         return self._service.call(read, {"project": self.project})
 
-    def begin(self, subject: str, name: str, zone: str, **fields: object) -> Callable[[], None]:
+    def instances(self) -> list[Json]:
+        """List all of the project's instances. Imported ones have no label to filter by."""
+        return self.everywhere("Instances")
+
+    def begin(self, subject: str, name: str, zone: str = "", **fields: object) -> Callable[[], None]:
         """Start an operation, and return a function that waits for it. A retry gets the same operation."""
-        request = {"project": self.project, "zone": zone, "request_id": str(uuid.uuid4()), **fields}
+        scope = {"zone": zone} if zone else {key: fields[key] for key in fields.keys() & {"region"}}
+        request = {"project": self.project, **scope, "request_id": str(uuid.uuid4()), **fields}
         # The SDK's own way of waiting for an operation ignores the endpoint.
         operation = self._service.call(self._method(f"{name}_unary"), request).name
-        return partial(self._service.retries.wait, subject, partial(self._progress, zone, operation))
+        return partial(self._service.retries.wait, subject, partial(self._progress, scope, operation))
 
-    def begin_deleting(self, subject: str, name: str, zone: str, **fields: object) -> Callable[[], object]:
+    def begin_deleting(
+        self, subject: str, name: str, zone: str = "", **fields: object
+    ) -> Callable[[], object]:
         try:
             return self.begin(subject, name, zone, **fields)
         except AbsentError:
             return lambda: None
 
-    def _progress(self, zone: str, operation: str) -> str | None:
-        if not (found := self.find("ZoneOperations", zone=zone, operation=operation)):
+    def _progress(self, scope: Mapping[str, object], operation: str) -> str | None:
+        kind = f"{next(iter(scope), 'global').title()}Operations"
+        if not (found := self.find(kind, operation=operation, **scope)):
             raise ServiceError("Google no longer knows the operation; run apply again")
         if errors := found.get("error", {}).get("errors"):
             text = "; ".join(f"{each.get('code')}: {each.get('message')}" for each in errors)
-            raise (NoCapacityError if _NO_CAPACITY.search(text) else ServiceError)(text)
+            raise (NoCapacityError if NO_CAPACITY.search(text) else ServiceError)(text)
         return None if found["status"] == "DONE" else str(found["status"].lower())

@@ -1,6 +1,7 @@
 """Reading a GKE cluster's node pools, or a project's instances, as a spec."""
 
 from gpuyard.catalog.machines import gpu_machines
+from gpuyard.common.errors import NotFoundError
 from gpuyard.common.json_types import Json
 from gpuyard.common.labels import POOL_GPU_LABEL, POOL_LABEL
 from gpuyard.platforms.differences import Settings
@@ -24,6 +25,8 @@ def _guessed_gpu(accelerator: str) -> str:
 
 def read_gke(request: PlanRequest) -> Draft:
     gke, cluster = required(request.spec.gke), Cluster(request.spec, request.retries)
+    if not cluster.read():
+        raise NotFoundError(f"there is no cluster {cluster.path}; check its name, project and location")
     # GKE itself makes and deletes the pools that are auto-provisioned.
     pools = [
         each

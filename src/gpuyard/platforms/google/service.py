@@ -21,16 +21,27 @@ from gpuyard.platforms.retries import REQUEST_TIMEOUT_S, RetryPolicy
 
 T = TypeVar("T")
 
-_SIGN_IN = "run `gcloud auth application-default login`, or set GOOGLE_APPLICATION_CREDENTIALS"
+KEY_VARIABLE = "GOOGLE_APPLICATION_CREDENTIALS"
+SIGN_IN = f"run `gcloud auth application-default login`, or set {KEY_VARIABLE}"
 # Compute Engine throttles with a 403, and GKE answers 400 while another operation runs in the cluster.
 _BUSY = re.compile(
-    r"rate ?limit|incompatible operation|is currently \w+ing|Please wait and try again", re.IGNORECASE
+    r"rate ?limit|incompatible operation|is currently \w+ing|Please wait and try again|is not ready",
+    re.IGNORECASE,
 )
 
 
 def sdk(name: str) -> Any:
     with needing_extra("google"):
         return import_module(f"google.{name}")
+
+
+def credentials() -> Any:
+    scopes = [f"https://www.googleapis.com/auth/{each}" for each in ("cloud-platform", "userinfo.email")]
+    try:
+        return sdk("auth").default(scopes=scopes)[0]
+    except (sdk("auth.exceptions").GoogleAuthError, OSError, ValueError, AttributeError):
+        # Its own message can quote the file.
+        raise GpuyardError(f"there are no Google credentials that can be read; {SIGN_IN}") from None
 
 
 def as_json(message: Any) -> Json:
@@ -43,17 +54,16 @@ def last_part(path: str) -> str:
     return path.rpartition("/")[2]
 
 
+def resource_path(name: str, folder: str) -> str:
+    """Complete a name from a spec, unless it is a path already."""
+    return name if name.startswith(("projects/", "global/", "regions/", "https://")) else f"{folder}/{name}"
+
+
 class Service:
     def __init__(self, retries: RetryPolicy) -> None:
         self.retries = retries
         self._api_errors, self._auth_errors = sdk("api_core.exceptions"), sdk("auth.exceptions")
-        try:
-            self._credentials, _ = sdk("auth").default(
-                scopes=["https://www.googleapis.com/auth/cloud-platform"]
-            )
-        except (self._auth_errors.GoogleAuthError, OSError, ValueError, AttributeError):
-            # Its own message can quote the file.
-            raise GpuyardError(f"there are no Google credentials that can be read; {_SIGN_IN}") from None
+        self._credentials = credentials()
 
     def client(self, kind: Any, endpoint: str | None) -> Any:
         options = {"api_endpoint": endpoint.rstrip("/")} if endpoint else None
@@ -69,7 +79,7 @@ class Service:
         except (OSError, self._auth_errors.TransportError) as error:
             raise NoAnswerError(f"Google did not answer ({type(error).__name__})") from error
         except self._auth_errors.GoogleAuthError as error:
-            raise ServiceError(f"Google did not accept the credentials; {_SIGN_IN}") from error
+            raise ServiceError(f"Google did not accept the credentials; {SIGN_IN}") from error
 
     def call(self, method: Callable[..., T], request: object) -> T:
         """Send a request, with retries. They are safe, since Google lets no two things have one name."""

@@ -25,7 +25,7 @@ def plan(request: PlanRequest) -> PlatformPlan:
     service = Service(tke, request.retries)
     if not (cluster := service.cluster()):
         raise NotFoundError(f"{tke.region} has no cluster {tke.cluster}; check both under [tke]")
-    if problem := kubernetes_problem(cluster["ClusterVersion"]):
+    if cluster["ClusterVersion"] and (problem := kubernetes_problem(cluster["ClusterVersion"])):
         return PlatformPlan(refusals=[problem])
     result, node_pools, instances = PlatformPlan(), NodePools(request, service), Instances(request, service)
     kept = [

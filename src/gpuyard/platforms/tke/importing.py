@@ -21,7 +21,7 @@ def read_tke(request: PlanRequest) -> Draft:
     workers = {key: each for key, each in service.workers().items() if not each.get("NodePoolId")}
     found = [_node_pool(service, each) for each in service.node_pools()]
     found += [_instance(live, workers[key]) for key, live in service.machines(list(workers)).items()]
-    name = plain_name(cluster.get("ClusterName") or tke.cluster)
+    name = plain_name(cluster.get("ClusterName") or cluster["ClusterId"])
     return draft("tke", name, tke.model_dump(exclude_unset=True), found, "_")
 
 

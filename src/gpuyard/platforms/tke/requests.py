@@ -4,6 +4,7 @@ import json
 import shlex
 from collections.abc import Sequence
 
+from gpuyard.common.errors import RefusedError
 from gpuyard.common.json_types import Json
 from gpuyard.platforms.capacity import zones_from
 from gpuyard.platforms.interface import Rendering, ScannedHost, json_file
@@ -130,6 +131,10 @@ def add_instances(spec: ClusterSpec, name: str, instances: Sequence[str]) -> dic
 
 
 def render(spec: ClusterSpec, _: Sequence[ScannedHost]) -> Rendering:
+    if not required(spec.tke).cluster:
+        raise RefusedError(
+            "the requests need a cluster's id; set cluster under [tke], or let `up` make it all"
+        )
     result = Rendering()
 
     def add(action: str, stem: str, request: dict[str, object], warning: str = "") -> None:

@@ -55,9 +55,14 @@ def _cluster_rules(spec: ClusterSpec, tke: Tke) -> Iterator[Problem]:
         yield Problem(("tke", "kubernetes"), problem)
     if tke.masters and _GPU_FAMILY.match(tke.masters):
         yield Problem(("tke", "masters"), "masters can't be GPU instances; choose a standard type")
-    if any(not pool.tke.existing for pool in spec.pools.values()):
-        for key in (each for each in ("vpc", "subnets", "security_groups") if not getattr(tke, each)):
-            yield Problem(("tke", key), "is missing; new machines need it")
+    missing = [each for each in ("vpc", "subnets", "security_groups") if not getattr(tke, each)]
+    has_network = tke.cluster or missing != ["vpc", "subnets", "security_groups"]
+    if has_network and any(not pool.tke.existing for pool in spec.pools.values()):
+        yield from (Problem(("tke", key), "is missing; new machines need it") for key in missing)
+    elif not (tke.cluster or tke.vpc) and any(pool.tke.existing for pool in spec.pools.values()):
+        yield Problem(
+            ("tke", "vpc"), "is missing; a new cluster must be in the VPC of the existing instances"
+        )
 
 
 def _pool_rules(spec: ClusterSpec, name: str, pool: Pool) -> Iterator[Problem]:
@@ -109,9 +114,9 @@ def _new_machine_rules(spec: ClusterSpec, name: str, pool: Pool) -> Iterator[Pro
             yield Problem(
                 ("machine",), f"is taken to have {pool.gpus_per_node or 1} x {pool.gpu[0]}", is_warning=True
             )
-    for zone in (each for each in pool.zones if spec.tke and each not in spec.tke.subnets):
-        close = nearest(zone, spec.tke.subnets if spec.tke else ())
-        yield Problem(("zones",), f"{zone} has no subnet under [tke]", close)
+    subnets = spec.tke.subnets if spec.tke else {}
+    for zone in (each for each in pool.zones if subnets and each not in subnets):
+        yield Problem(("zones",), f"{zone} has no subnet under [tke]", nearest(zone, subnets))
     if pools.node_bounds(pool)[1] > _MAX_NODES:
         yield Problem(("max_nodes" if pool.max_nodes else "nodes",), f"must be at most {_MAX_NODES} on TKE")
     if pool.tke.mode == "instances" and pool.max_nodes is not None:

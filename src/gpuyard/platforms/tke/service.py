@@ -12,16 +12,37 @@ from gpuyard.platforms.errors import BusyError, NoAnswerError, NoCapacityError, 
 from gpuyard.platforms.retries import REQUEST_TIMEOUT_S, RetryPolicy
 from gpuyard.spec.tke import Tke
 
+TO_BE_MADE = "(new)"
+"""It stands for the id of something that a plan is still to make."""
+DEFAULT_SYSTEM = "tlinux3.1x86_64"
+
 _PAGE = 100
-_BUSY = ("RequestLimitExceeded", "ResourceUnavailable.NodePoolStateNotNormal")
+_BUSY = ("RequestLimitExceeded", "ResourceInUse", "ResourceUnavailable.NodePoolStateNotNormal")
 # InternalError's sub-codes also stand for plain mistakes, such as a wrong cluster id.
 _NO_ANSWER = ("ClientNetworkError", "ServerNetworkError", "InternalError", "InternalError.UnexpectedInternal")
 _NO_CAPACITY = re.compile("ResourceInsufficient|ResourcesSoldOut")
+_PAGED_BY_TEXT = ("DescribeVpcs", "DescribeSubnets", "DescribeSecurityGroups", "DescribeRouteTables")
 # The actions that are not in TKE's API of 2018, by product and version.
 _OTHER_APIS = {
     ("tke", "2022-05-01"): ("DescribeGPUInfo",),
-    ("cvm", "2017-03-12"): ("DescribeInstances", "ModifyInstancesAttribute", "DescribeAccountQuota"),
-    ("vpc", "2017-03-12"): ("DescribeSubnets",),
+    ("cam", "2019-01-16"): ("GetRole",),
+    ("cvm", "2017-03-12"): (
+        *("DescribeInstances", "ModifyInstancesAttribute", "DescribeAccountQuota"),
+        *("DescribeZones", "DescribeZoneInstanceConfigInfos"),
+    ),
+    ("vpc", "2017-03-12"): (
+        *("DescribeVpcs", "CreateVpc", "DeleteVpc", "DescribeSubnets", "CreateSubnet", "DeleteSubnet"),
+        *(
+            "DescribeAddresses",
+            "AllocateAddresses",
+            "ReleaseAddresses",
+            "DescribeRouteTables",
+            "CreateRoutes",
+        ),
+        *("DescribeNatGateways", "CreateNatGateway", "DeleteNatGateway"),
+        *("DescribeSecurityGroups", "CreateSecurityGroupWithPolicies", "DeleteSecurityGroup"),
+        *("DescribeSecurityGroupPolicies", "ModifySecurityGroupPolicies"),
+    ),
     ("as", "2018-04-19"): (
         "DescribeLaunchConfigurations",
         "DescribeAutoScalingGroups",
@@ -64,6 +85,7 @@ class Service:
         }
         self._sdk_error = TencentCloudSDKException
         self.cluster_id = {"ClusterId": tke.cluster}
+        self._has_cluster = tke.cluster != TO_BE_MADE
         self.retries = retries
         self.scope = f"tke {tke.region} {tke.cluster}"
 
@@ -94,17 +116,21 @@ class Service:
         return self.retries.call(partial(self.send, action, request))
 
     def call_cluster(self, action: str, **request: object) -> Json:
-        return self.call(action, **self.cluster_id, **request)
+        return self.call(action, **self.cluster_id, **request) if self._has_cluster else {}
 
-    def _all(self, action: str, key: str, **request: object) -> list[Json]:
+    def list_all(self, action: str, key: str, **request: object) -> list[Json]:
         items: list[Json] = []
-        while True:
-            page = self.call(action, Offset=len(items), Limit=_PAGE, **request)
+        number = str if action in _PAGED_BY_TEXT else int
+        while self._has_cluster or "ClusterId" not in request:
+            page = self.call(action, Offset=number(len(items)), Limit=number(_PAGE), **request)
             items += page.get(key) or ()
             if not page.get(key) or len(items) >= page["TotalCount"]:
-                return items
+                break
+        return items
 
     def cluster(self) -> Json | None:
+        if not self._has_cluster:
+            return {"ClusterVersion": "", "ClusterOs": DEFAULT_SYSTEM}
         found = self.call("DescribeClusters", ClusterIds=list(self.cluster_id.values())).get("Clusters")
         return found[0] if found else None
 
@@ -113,7 +139,7 @@ class Service:
         return [pool for pool in pools if pool["LifeState"] != "deleted"]
 
     def workers(self, **request: object) -> dict[str, Json]:
-        found = self._all("DescribeClusterInstances", "InstanceSet", **self.cluster_id, **request)
+        found = self.list_all("DescribeClusterInstances", "InstanceSet", **self.cluster_id, **request)
         return {each["InstanceId"]: each for each in found}
 
     def worker(self, instance: str) -> Json | None:
@@ -121,7 +147,7 @@ class Service:
 
     def instances_named(self, part: str) -> list[Json]:
         """Find instances in the cluster's VPC by a part of their name, whether or not they have joined."""
-        return self._all(
+        return self.list_all(
             "DescribeExistedInstances", "ExistedInstanceSet", VagueInstanceName=part, **self.cluster_id
         )
 
@@ -148,7 +174,7 @@ class Service:
 
     def _by_id(self, action: str, key: str, ids: list[str]) -> dict[str, Json]:
         pages = (ids[start : start + _PAGE] for start in range(0, len(ids), _PAGE))
-        found = (self._all(action, key, InstanceIds=page) for page in pages)
+        found = (self.list_all(action, key, InstanceIds=page) for page in pages)
         return {each["InstanceId"]: each for page in found for each in page}
 
 

@@ -23,7 +23,7 @@ from gpuyard.platforms.tkgi.documents import compute_profile, group_name, has_pr
 from gpuyard.platforms.tkgi.helm import chart_change
 from gpuyard.platforms.tkgi.programs import (
     Cluster,
-    has_profile_named,
+    profile_names,
     profile_sizes,
     read_cluster,
     run,
@@ -177,7 +177,7 @@ def _ensure_profile(request: PlanRequest) -> None:
     profile = compute_profile(request.spec)
 
     def create_if_missing() -> None:
-        if not has_profile_named(profile["name"]):
+        if profile["name"] not in profile_names():
             run(commands.CREATE_PROFILE, {commands.PROFILE_FILE: json.dumps(profile)})
 
     request.retries.call(create_if_missing)

@@ -24,7 +24,7 @@ from gpuyard.spec.tkgi import Tkgi
 
 _LICENCE = "licensing-config"
 MIG_CONFIG = "gpuyard-mig-config"
-_KUBELET_DIR = "/var/vcap/data/kubelet"
+KUBELET_DIR = "/var/vcap/data/kubelet"
 _TOOLKIT_ENV = {
     "CONTAINERD_CONFIG": TKGI_CONTAINERD_CONFIG,
     "CONTAINERD_SOCKET": "/var/vcap/sys/run/containerd/containerd.sock",
@@ -182,7 +182,7 @@ def _own_values(spec: ClusterSpec, tkgi: Tkgi) -> Json:
     repository, _, tag = required(tkgi.agent_image).rpartition(":")
     return {
         "image": {"repository": repository, "tag": tag},
-        "kubeletDir": _KUBELET_DIR,
+        "kubeletDir": KUBELET_DIR,
         "tolerations": _tolerations(spec),
         **without_empty(
             agent=settings_for(_pools(spec)[0]),

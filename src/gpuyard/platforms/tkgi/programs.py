@@ -121,8 +121,9 @@ def read_cluster(name: str) -> Cluster | None:
         ) from error
 
 
-def has_profile_named(name: str) -> bool:
-    return any(line.split()[:1] == [name] for line in run(["tkgi", "compute-profiles"]).splitlines())
+def profile_names() -> list[str]:
+    """Return the first word of each line of the list, among which are the compute profiles' names."""
+    return [word for line in run(["tkgi", "compute-profiles"]).splitlines() for word in line.split()[:1]]
 
 
 def profile_sizes(name: str) -> dict[str, int | None]:

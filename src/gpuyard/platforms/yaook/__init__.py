@@ -2,7 +2,8 @@
 
 from gpuyard.platforms.interface import Platform
 from gpuyard.platforms.yaook.changes import plan
+from gpuyard.platforms.yaook.infrastructure import OpenStackInfrastructure
 from gpuyard.platforms.yaook.render import render
 from gpuyard.platforms.yaook.rules import rules
 
-PLATFORM = Platform(rules, render, plan)
+PLATFORM = Platform(rules, render, plan, OpenStackInfrastructure)

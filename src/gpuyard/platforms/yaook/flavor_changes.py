@@ -30,7 +30,7 @@ class Flavors:
         if needs_gpu and properties and not any(map(GPU_PROPERTY.fullmatch, properties)):
             raise RefusedError(f"the flavor {name} gives no GPU; name another")
 
-    def changes(self, flavor: Flavor) -> Iterator[Change]:
+    def changes(self, flavor: Flavor, description: str) -> Iterator[Change]:
         live, properties = self.by_name.get(flavor.name), dict(flavor.properties)
         present = (live.extra_specs or {}) if live else {}
         held = {key: value for key, value in present.items() if GPU_PROPERTY.fullmatch(key)}
@@ -54,7 +54,7 @@ class Flavors:
         def ensure(cloud: Any) -> None:
             sizes = {"vcpus": flavor.cpus, "ram": flavor.memory_gb * 1024, "disk": flavor.disk_gb}
             made = cloud.compute.find_flavor(flavor.name) or cloud.compute.create_flavor(
-                name=flavor.name, **sizes
+                name=flavor.name, description=description, **sizes
             )
             cloud.compute.create_flavor_extra_specs(made, properties)
             self.by_name[flavor.name] = made

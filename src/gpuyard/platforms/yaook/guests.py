@@ -1,9 +1,11 @@
-"""The cloud-init that gives a vGPU guest its driver and licence."""
+"""The cloud-init that gives a vGPU guest its driver and licence, and a cluster's VM its login."""
 
 import re
 import shlex
 
+from gpuyard.common.json_types import Json
 from gpuyard.platforms.pools import read_token
+from gpuyard.platforms.ssh_key import SshKey
 from gpuyard.platforms.yaml_text import yaml_text
 from gpuyard.spec.rules import installer_name
 from gpuyard.spec.yaook import Guest
@@ -43,7 +45,21 @@ def branch_in(name: str) -> int | None:
     return int(found[1]) if found else None
 
 
-def cloud_init(guest: Guest) -> str:
+def cloud_init(guest: Guest | None, key: SshKey | None = None) -> str:
+    """Write a VM's user data, with a vGPU's driver and a login for gpuyard. It is empty if it has neither."""
+    config = _driver_config(guest) if guest else {}
+    if key:
+        user = {
+            "name": key.user,
+            "shell": "/bin/bash",
+            "sudo": "ALL=(ALL) NOPASSWD:ALL",
+            "ssh_authorized_keys": [key.public],
+        }
+        config |= {"users": ["default", user], "ssh_pwauth": False}
+    return "#cloud-config\n" + yaml_text(config) if config else ""
+
+
+def _driver_config(guest: Guest) -> Json:
     suffix = installer_name(guest.driver_url)[-4:]
     script = _TEMPLATE.format(
         suffix=suffix, url=shlex.quote(guest.driver_url), sha256=guest.driver_sha256, install=_INSTALL[suffix]
@@ -56,4 +72,4 @@ def cloud_init(guest: Guest) -> str:
         # The mode is the one that NVIDIA's licensing guide prescribes.
         path = "/etc/nvidia/ClientConfigToken/client_configuration_token.tok"
         files.append({"path": path, "permissions": "0744", "content": read_token(guest.licence_token)})
-    return "#cloud-config\n" + yaml_text({"write_files": files, "runcmd": [[_SCRIPT]]})
+    return {"write_files": files, "runcmd": [[_SCRIPT]]}

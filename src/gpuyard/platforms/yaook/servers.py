@@ -15,13 +15,16 @@ from gpuyard.platforms.errors import AbsentError, NameTakenError, NoCapacityErro
 from gpuyard.platforms.idempotency import create_once
 from gpuyard.platforms.interface import Change, Consent, Node, PlanRequest, PlatformPlan
 from gpuyard.platforms.members import Member, Roster, Slot, deletion, owning_pool
-from gpuyard.platforms.pools import digest, owner_labels, read_token, without_empty
+from gpuyard.platforms.pools import digest, own_description, own_name, owner_labels, read_token, without_empty
+from gpuyard.platforms.ssh_key import KEY_TAG
+from gpuyard.platforms.virtual_machines import check_is_of_cluster
 from gpuyard.platforms.yaook.flavor_changes import Flavors
 from gpuyard.platforms.yaook.flavors import flavor_of
 from gpuyard.platforms.yaook.guests import cloud_init
 from gpuyard.platforms.yaook.offers import Offers
 from gpuyard.platforms.yaook.service import Service
 from gpuyard.spec.rules import installer_name
+from gpuyard.spec.yaook import Guest
 
 # Nova shows a VM's user data only to administrators, and an image can be deleted, so the VM notes both.
 IMAGE_TAG = "gpuyard-image"
@@ -96,8 +99,9 @@ class Servers:
             (slot, slot.member) for slot in slots if slot.member and slot.member.live.status != "ERROR"
         ]
         for _, member in members:
+            check_is_of_cluster(self._request, (member.live.metadata or {}).get(KEY_TAG))
             refuse_fixed(self._differences(name, flavor_name, member.live))
-        yield from self._flavors.changes(flavor) if flavor and slots else ()
+        yield from self._flavors.changes(flavor, own_description(self._spec)) if flavor and slots else ()
         for slot, member in members:
             if member.name != slot.name:
                 found = [Difference("name", member.name, slot.name)]
@@ -139,14 +143,13 @@ class Servers:
         needs: Consent | None = "reinstall" if server.launched_at else None
         return Change(server.name, "Replace the VM", rebuild, details=details, needs=needs, differences=found)
 
-    def _guest(self, name: str) -> tuple[str, str]:
-        """Return the user data of a pool's VMs, and a short description by which to notice a change."""
+    def _guest(self, name: str) -> tuple[Guest | None, str]:
+        """Return the guest driver of a pool's VMs, and a short description by which to notice a change."""
         if not ((guest := self._spec.yaook.guest) and self._spec.pools[name].use == "vgpu"):
-            return "", "none"
-        user_data = cloud_init(guest)
+            return None, "none"
         # Not a digest of the user data, which a later gpuyard may word differently.
         token = read_token(guest.licence_token) if guest.licence_token else ""
-        return user_data, f"{installer_name(guest.driver_url)[:200]} {digest([guest.driver_sha256, token])}"
+        return guest, f"{installer_name(guest.driver_url)[:200]} {digest([guest.driver_sha256, token])}"
 
     def _differences(self, name: str, flavor: str, server: Any) -> list[Difference]:
         pool, yaook, tags = self._spec.pools[name], self._spec.yaook, server.metadata or {}
@@ -183,18 +186,27 @@ class Servers:
             raise RefusedError(f"there is no network {name}; see `openstack network list`")
         return network
 
+    def _network_id(self) -> str:
+        """Return the network's id. A cluster's own has none until it is made, and is then planned again."""
+        name = self._spec.yaook.network
+        is_to_be_made = (
+            self._request.ssh_key and name == own_name(self._spec) and not self._service.network(name)
+        )
+        return "" if is_to_be_made else str(self._network().id)
+
     def _settings(self, name: str) -> dict[str, object]:
         pool, yaook = self._spec.pools[name], self._spec.yaook
         if not (image := self._service.call(lambda cloud: cloud.image.find_image(pool.image))):
             raise RefusedError(f"there is no image {pool.image}; see `openstack image list`")
-        user_data, guest = self._guest(name)
+        (guest, description), key = self._guest(name), self._request.ssh_key
+        tags = {IMAGE_TAG: pool.image, _GUEST_TAG: description, **without_empty(**{KEY_TAG: key and key.tag})}
         return without_empty(
             image_id=image.id,
-            networks=[{"uuid": self._network().id}] if yaook.network else "auto",
-            metadata=owner_labels(self._spec, name) | {IMAGE_TAG: pool.image, _GUEST_TAG: guest},
+            networks=[{"uuid": self._network_id()}] if yaook.network else "auto",
+            metadata=owner_labels(self._spec, name) | tags,
             key_name=yaook.key_pair,
             security_groups=[{"name": each} for each in yaook.security_groups],
-            user_data=base64.b64encode(user_data.encode()).decode(),
+            user_data=base64.b64encode(cloud_init(guest, key).encode()).decode(),
         )
 
     def _check_quota(self, result: PlatformPlan) -> None:

@@ -10,13 +10,15 @@ from gpuyard.platforms.differences import Difference, differences, refuse_fixed,
 from gpuyard.platforms.errors import NameTakenError, NoCapacityError, ServiceError
 from gpuyard.platforms.google.compute import Compute
 from gpuyard.platforms.google.gce.hosts import allowed_zones, is_public, preparation, remember_hosts
-from gpuyard.platforms.google.gce.instances import EXTERNAL_ADDRESS, instance
+from gpuyard.platforms.google.gce.instances import EXTERNAL_ADDRESS, in_cluster, instance
 from gpuyard.platforms.google.gce.settings import boot_disk, fixed_settings, image_as, short_name
 from gpuyard.platforms.google.service import Service, last_part
 from gpuyard.platforms.google.supply import Supply
 from gpuyard.platforms.interface import Change, Consent, Node, PlanRequest, PlatformPlan
 from gpuyard.platforms.members import Member, Roster, Slot, deletion, owning_pool
 from gpuyard.platforms.pools import machine_names, required
+from gpuyard.platforms.ssh_key import KEY_TAG
+from gpuyard.platforms.virtual_machines import check_is_of_cluster
 
 _STARTING = ("PENDING", "PROVISIONING", "STAGING", "REPAIRING")
 _DEFAULT_ACCOUNT = "-compute@developer.gserviceaccount.com"
@@ -75,16 +77,19 @@ class _Planner:
             order = zones_from(zones, slot.index)
             self._supply.need(self._spec.pools[pool], order[0], 1)
             yield self._creation(pool, slot.name, order)
-        if (
-            note := f"afterwards, `gpuyard render` writes hosts.toml, and {preparation(self._spec)}"
-        ) not in self._result.notes:
+        note = f"afterwards, `gpuyard render` writes hosts.toml, and {preparation(self._spec)}"
+        if not self._request.ssh_key and note not in self._result.notes:
             self._result.notes.append(note)
 
     def _creation(self, pool: str, name: str, zones: list[str]) -> Change:
         waits: dict[str, Callable[[], None]] = {}
 
+        bodies = {zone: instance(self._spec, pool, name, zone) for zone in zones}
+        if key := self._request.ssh_key:
+            bodies = {zone: in_cluster(body, self._spec, key) for zone, body in bodies.items()}
+
         def insert(zone: str) -> None:
-            resource = self._compute.message("Instance", instance(self._spec, pool, name, zone))
+            resource = self._compute.message("Instance", bodies[zone])
             waits[zone] = self._compute.begin(name, "Instances.insert", zone, instance_resource=resource)
 
         def create(zone: str) -> None:
@@ -93,7 +98,7 @@ class _Planner:
             waits[zone]()
             self._wait(name, name, zone)
 
-        settings = fixed_settings(instance(self._spec, pool, name, zones[0]), self._gce.project)
+        settings = fixed_settings(bodies[zones[0]], self._gce.project)
         machine = " with ".join(str(settings.pop(key)) for key in ("machine", "gpu") if settings[key])
         return Change(
             name,
@@ -111,6 +116,7 @@ class _Planner:
                 f"{Difference('name', name, slot.name)} needs the instance stopped; rename it back yourself, "
                 f'or keep its name with {member.pool} = ["{member.id}"] under [imported]'
             )
+        check_is_of_cluster(self._request, live["labels"].get(KEY_TAG))
         refuse_fixed(self._fixed_differences(member, disk))
         begin = partial(self._compute.begin, name, zone=zone)
         wait = partial(self._wait, machine_names(self._spec, member.pool)[slot.index], name, zone)

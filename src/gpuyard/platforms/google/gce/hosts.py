@@ -9,9 +9,9 @@ from gpuyard.platforms.google.service import last_part
 from gpuyard.platforms.idempotency import recall, remember
 from gpuyard.platforms.interface import File, Rendering
 from gpuyard.platforms.pools import machine_names, required
+from gpuyard.platforms.virtual_machines import HOST_KEYS
 from gpuyard.spec.schema import ClusterSpec
 
-_HOST_KEYS = {"gpu", "gpus_per_node", "driver", "runtime", "agent", "mig"}
 _SSH_CONFIG = "ssh_config"
 
 
@@ -64,7 +64,7 @@ def render_hosts(spec: ClusterSpec) -> Rendering:
         include={"name", "known_good", "ssh", "kubernetes", "mirrors"}, exclude_unset=True
     )
     document["pools"] = {
-        name: {"hosts": hosts[name], **pool.model_dump(include=_HOST_KEYS, exclude_unset=True)}
+        name: {"hosts": hosts[name], **pool.model_dump(include=HOST_KEYS, exclude_unset=True)}
         for name, pool in spec.pools.items()
     }
     private = [each for names in hosts.values() for each in names if each.endswith(".internal")]
@@ -77,6 +77,12 @@ def render_hosts(spec: ClusterSpec) -> Rendering:
     return result
 
 
+def tunnel_command(project: str, name: str, zone: str) -> str:
+    """Return the ProxyCommand for Identity-Aware Proxy, for which Google's SDKs have no client."""
+    place = f"--project={project} --zone={zone}"
+    return f"gcloud compute start-iap-tunnel {name} %p --listen-on-stdin {place} --verbosity=warning"
+
+
 def _tunnels(project: str, hosts: Sequence[str]) -> str:
     """Write an SSH config that goes through Identity-Aware Proxy, except from inside the network."""
     lines = ["Include ~/.ssh/config"]
@@ -84,8 +90,7 @@ def _tunnels(project: str, hosts: Sequence[str]) -> str:
         name, zone = host.split(".")[:2]
         lines += [
             f'Match originalhost {host} !exec "getent hosts %n > /dev/null"',
-            f"  ProxyCommand gcloud compute start-iap-tunnel {name} %p --listen-on-stdin "
-            f"--project={project} --zone={zone} --verbosity=warning",
+            f"  ProxyCommand {tunnel_command(project, name, zone)}",
         ]
     return "\n".join([*lines, ""])
 

@@ -6,11 +6,12 @@ from gpuyard.common.json_types import Json
 from gpuyard.platforms.google.gce.hosts import render_hosts, zones_of
 from gpuyard.platforms.google.provisioning import reservation_affinity
 from gpuyard.platforms.google.rules import region_of
-from gpuyard.platforms.google.service import last_part
+from gpuyard.platforms.google.service import last_part, resource_path
 from gpuyard.platforms.google.supply import machine_type
 from gpuyard.platforms.google.terraform import TERRAFORM_NOTE, terraform_block, terraform_file
 from gpuyard.platforms.interface import Rendering, ScannedHost, json_file
-from gpuyard.platforms.pools import POOL_TAG, machine_for, owner_labels, required, without_empty
+from gpuyard.platforms.pools import POOL_TAG, machine_for, own_name, owner_labels, required, without_empty
+from gpuyard.platforms.ssh_key import KEY_TAG, SshKey
 from gpuyard.spec.schema import ClusterSpec, Pool
 
 # An image's own size, often 10 GB, is too small for a driver and CUDA.
@@ -18,10 +19,6 @@ _GPU_DISK_GB = 100
 # The longest that Google lets a request for a flex-start instance wait.
 _FLEX_WAIT_S = 7200
 EXTERNAL_ADDRESS = {"name": "External NAT", "type": "ONE_TO_ONE_NAT"}
-
-
-def _path(name: str, folder: str) -> str:
-    return name if name.startswith(("projects/", "global/", "regions/", "https://")) else f"{folder}/{name}"
 
 
 def instance(spec: ClusterSpec, pool_name: str, name: str, zone: str) -> Json:
@@ -33,13 +30,13 @@ def instance(spec: ClusterSpec, pool_name: str, name: str, zone: str) -> Json:
         kind = f"zones/{zone}/acceleratorTypes/{machine.accelerator}"
         accelerators.append({"acceleratorType": kind, "acceleratorCount": machine.count})
     disk = without_empty(
-        sourceImage=_path(required(pool.image), "global/images"),
+        sourceImage=resource_path(required(pool.image), "global/images"),
         diskSizeGb=pool.disk_gb or (pool.gpu and _GPU_DISK_GB),
     )
     interface = without_empty(
         network=(not gce.subnetwork or "network" in gce.model_fields_set)
-        and _path(gce.network, "global/networks"),
-        subnetwork=gce.subnetwork and _path(gce.subnetwork, f"regions/{region_of(zone)}/subnetworks"),
+        and resource_path(gce.network, "global/networks"),
+        subnetwork=gce.subnetwork and resource_path(gce.subnetwork, f"regions/{region_of(zone)}/subnetworks"),
         accessConfigs=gce.public_ip and [EXTERNAL_ADDRESS],
     )
     account = {"email": gce.service_account, "scopes": ["https://www.googleapis.com/auth/cloud-platform"]}
@@ -55,6 +52,16 @@ def instance(spec: ClusterSpec, pool_name: str, name: str, zone: str) -> Json:
         serviceAccounts=gce.service_account and [account],
         labels=owner_labels(spec, pool_name),
     )
+
+
+def in_cluster(body: Json, spec: ClusterSpec, key: SshKey) -> Json:
+    """Add what an instance needs to be a node: the firewall's tag, the login, and its host keys on show."""
+    metadata = {"ssh-keys": f"{key.user}:{key.public} gpuyard", "enable-guest-attributes": "TRUE"}
+    return body | {
+        "tags": {"items": [own_name(spec)]},
+        "labels": body["labels"] | {KEY_TAG: key.tag},
+        "metadata": {"items": [{"key": name, "value": value} for name, value in metadata.items()]},
+    }
 
 
 def _scheduling(pool: Pool) -> Json:

@@ -9,9 +9,11 @@ from gpuyard.common.errors import RefusedError
 from gpuyard.common.json_types import Json
 from gpuyard.common.text import listed
 from gpuyard.platforms.differences import Difference, differences, refuse_fixed
-from gpuyard.platforms.errors import AbsentError, ExistsError, NameTakenError
+from gpuyard.platforms.errors import AbsentError, ExistsError, NameTakenError, NoCapacityError
+from gpuyard.platforms.google.compute import NO_CAPACITY
 from gpuyard.platforms.google.gke import settings
-from gpuyard.platforms.google.gke.cluster import Cluster
+from gpuyard.platforms.google.gke import zones as placement
+from gpuyard.platforms.google.gke.cluster import Cluster, trouble_of
 from gpuyard.platforms.google.gke.node_pools import creation_order, node_pool
 from gpuyard.platforms.google.supply import Supply
 from gpuyard.platforms.interface import Busyness, Change, Node, PlanRequest, PlatformPlan
@@ -31,6 +33,7 @@ class _Planner:
 
     def plan(self) -> PlatformPlan:
         result, pools = self._result, self._cluster.node_pools()
+        self._spec = placement.as_placed(self._spec, pools, result.notes)
         for name in (each for each in creation_order(self._spec) if each in self._request.pools):
             result.nodes[name] = partial(self._all_nodes, name)
             with result.catching_refusal(name):
@@ -70,18 +73,47 @@ class _Planner:
         for zone in body["locations"]:
             self._supply.need(pool, zone, body["initialNodeCount"])
 
-        def create() -> None:
+        title = f"Create the node pool: {describe_machines(pool, body['config']['machineType'])}"
+        new = settings.fixed_settings(body) | {"machine": None, "gke.driver": settings.driver_of(body)}
+        found = differences({}, new | {"zones": body["locations"]})
+        create = partial(self._create, name, placement.Choice(self._request.spec, name))
+        return Change(name, title, create, partial(self._cluster.wait, name), differences=found)
+
+    def _create(self, name: str, choice: placement.Choice, is_left_over: bool = False) -> None:
+        """Make a pool. GKE fails it as a whole if one zone is empty, so it is then made without that zone."""
+        while True:
+            if is_left_over:
+                self._request.empty(self._all_nodes(name))
+                with suppress(AbsentError):
+                    self._cluster.operate(name, "delete_node_pool", {})
             try:
-                self._cluster.operate(name, "create_node_pool", {"nodePool": body})
+                self._cluster.operate(name, "create_node_pool", {"nodePool": choice.node_pool()})
+                return
             except ExistsError:
                 # An earlier try arrived, and its answer did not.
                 if not ((found := self._cluster.find(name)) and self._is_own(found)):
                     raise
+                return
+            except NoCapacityError as error:
+                tried, is_left_over = listed(choice.zones), True
+                if not choice.fall_back(str(error)):
+                    raise
+                self._request.retries.report(
+                    f"{name}: too few machines in {tried}; trying {listed(choice.zones)}"
+                )
 
-        title = f"Create the node pool: {describe_machines(pool, body['config']['machineType'])}"
-        new = settings.fixed_settings(body) | {"machine": None, "gke.driver": settings.driver_of(body)}
-        found = differences({}, new | {"zones": body["locations"]})
-        return Change(name, title, create, partial(self._cluster.wait, name), differences=found)
+    def _second_try(self, name: str, live: Json) -> Change:
+        choice = placement.Choice(self._request.spec, name)
+        if not choice.fall_back(trouble_of(live), live["locations"]):
+            choice = placement.Choice(self._request.spec, name)
+        return Change(
+            name,
+            "Make the node pool again, since GKE found too few machines for it",
+            partial(self._create, name, choice, is_left_over=True),
+            partial(self._cluster.wait, name),
+            needs=None if self._request.sees_jobs() or not self._all_nodes(name) else "reinstall",
+            differences=differences({"zones": live["locations"]}, {"zones": choice.zones}),
+        )
 
     def _deletion(self, name: str, live: Json) -> Change:
         def stop_scaling() -> None:
@@ -105,6 +137,9 @@ class _Planner:
             raise NameTakenError()
         body, wait = node_pool(self._spec, name), partial(self._cluster.wait, name)
         refuse_fixed(differences(settings.fixed_settings(live), settings.fixed_settings(body)))
+        is_empty = live["status"] == "ERROR" and NO_CAPACITY.search(trouble_of(live))
+        if is_empty and self._request.spec.pools[name].zones[1:] and not is_imported(self._spec, name):
+            return [self._second_try(name, live)]
         if live["status"] not in ("RUNNING", "RUNNING_WITH_ERROR"):
             title = f"Wait for the node pool, which is {live['status']}; then run apply again"
             return [Change(name, title, finish=wait)]

@@ -4,16 +4,18 @@ import json
 from collections.abc import Iterator
 from functools import partial
 
-from gpuyard.common.errors import NotFoundError, RefusedError
+from gpuyard.common.errors import RefusedError
 from gpuyard.common.json_types import Json
-from gpuyard.platforms.errors import ServiceError
-from gpuyard.platforms.google.compute import Compute
+from gpuyard.platforms.errors import NoCapacityError, ServiceError
+from gpuyard.platforms.google.compute import NO_CAPACITY, Compute
 from gpuyard.platforms.google.gke.node_pools import cluster_path
 from gpuyard.platforms.google.service import Service, as_json, last_part, sdk
 from gpuyard.platforms.interface import Node
 from gpuyard.platforms.pools import required
 from gpuyard.platforms.retries import RetryPolicy
 from gpuyard.spec.schema import ClusterSpec
+
+_ELSEWHERE = "choose other zones, or set nodes = 0 and max_nodes, and GKE takes whichever zone has GPUs"
 
 
 class Cluster:
@@ -23,9 +25,12 @@ class Cluster:
         self._client = self._service.client(self._types.ClusterManagerClient, gke.endpoint)
         self.compute = Compute(self._service, gke.project, gke.compute_endpoint)
 
+    def read(self) -> Json | None:
+        return self._service.find(self._client.get_cluster, {"name": self.path})
+
     def node_pools(self) -> dict[str, Json]:
-        if not (cluster := self._service.find(self._client.get_cluster, {"name": self.path})):
-            raise NotFoundError(f"there is no cluster {self.path}; create it, or check the keys under [gke]")
+        if not (cluster := self.read()):
+            return {}
         if cluster.get("autopilot", {}).get("enabled"):
             raise RefusedError("it is an Autopilot cluster, which makes its own nodes; use a Standard one")
         return {pool["name"]: pool for pool in cluster["nodePools"]}
@@ -36,8 +41,11 @@ class Cluster:
     def operate(self, name: str, method: str, fields: Json) -> None:
         """Call a method such as `update_node_pool`, and wait: GKE runs one operation at a time."""
         target = {"parent": self.path} if "nodePool" in fields else {"name": f"{self.path}/nodePools/{name}"}
+        self.send(name, method, target | fields)
+
+    def send(self, subject: str, method: str, fields: Json) -> None:
         kind = getattr(self._types, f"{method.title().replace('_', '')}Request")
-        request = kind.from_json(json.dumps(target | fields))
+        request = kind.from_json(json.dumps(fields))
         operation = as_json(self._service.call(getattr(self._client, method), request))
         path = f"{self.path.partition('/clusters/')[0]}/operations/{operation['name']}"
 
@@ -46,21 +54,21 @@ class Cluster:
             if found["status"] != "DONE":
                 return str(found["detail"] or found["status"].lower())
             if (error := found.get("error", {})).get("code") or found["statusMessage"]:
-                raise ServiceError(
-                    f"GKE failed: {_with_remedy(error.get('message') or found['statusMessage'])}"
-                )
+                reason = error.get("message") or found["statusMessage"]
+                if NO_CAPACITY.search(reason):
+                    raise NoCapacityError(f"GKE failed: {reason}; {_ELSEWHERE}")
+                raise ServiceError(f"GKE failed: {reason}")
             return None
 
-        self._retries.wait(name, progress)
+        self._retries.wait(subject, progress)
 
     def wait(self, name: str) -> None:
         def progress() -> str | None:
             if not (pool := self.find(name)):
                 raise ServiceError("the node pool is gone; run apply again")
             if "ERROR" in pool["status"]:
-                reasons = "; ".join(each["message"] for each in pool["conditions"]) or pool["statusMessage"]
                 raise ServiceError(
-                    f"GKE reports: {reasons}; fix the cause, then delete the pool or give it a new name"
+                    f"GKE reports: {trouble_of(pool)}; fix the cause, then delete the pool or give it a new name"
                 )
             return None if pool["status"] == "RUNNING" else str(pool["status"].lower())
 
@@ -102,7 +110,6 @@ class Cluster:
         return found
 
 
-def _with_remedy(reason: str) -> str:
-    is_empty = "STOCKOUT" in reason or "RESOURCE_POOL_EXHAUSTED" in reason
-    remedy = "; choose other zones, or set nodes = 0 and max_nodes, and GKE takes whichever zone has GPUs"
-    return reason + (remedy if is_empty else "")
+def trouble_of(live: Json) -> str:
+    """Return what GKE says is wrong with a cluster or a node pool."""
+    return "; ".join(each["message"] for each in live["conditions"]) or str(live["statusMessage"])
