@@ -7,12 +7,12 @@ from functools import cache
 from pathlib import Path
 
 import pytest
-import yaml
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import rsa
 
 from tests.platforms.compute_hosts import t4_host
-from tests.platforms.services.openstack import PASSWORD, OpenStack
+from tests.platforms.empty_accounts import write_clouds
+from tests.platforms.services.openstack import OpenStack
 
 OWNED = ("ins-1a2b3c4d", "ins-5e6f7a8b")
 
@@ -59,15 +59,7 @@ def tke(serve, monkeypatch):
 @pytest.fixture
 def cloud(cli, serve, monkeypatch):
     made = serve(OpenStack)
-    auth = {
-        "auth_url": f"{made.url}/identity/v3",
-        "username": "u",
-        "password": PASSWORD,
-        "project_id": "project-1",
-    }
-    clouds = {"lab": {"auth": {**auth, "user_domain_id": "default"}, "auth_type": "v3password"}}
-    Path("own-clouds.yaml").write_text(yaml.dump({"clouds": clouds}))
-    monkeypatch.setenv("OS_CLIENT_CONFIG_FILE", str(cli.folder / "own-clouds.yaml"))
+    monkeypatch.setenv("OS_CLIENT_CONFIG_FILE", str(write_clouds(cli.folder, made)))
     for name in ("cmp01", "cmp02"):
         t4_host(cli.folder / "saved" / name)
     Path("t.tok").write_text("dummy.licence.token")

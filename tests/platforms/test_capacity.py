@@ -136,3 +136,27 @@ def test_a_machine_type_that_the_catalog_lacks_is_checked_with_google(cli, googl
         ("4", "nvidia-gb200"),
         ("2", "nvidia-l4"),
     ]
+
+
+@pytest.mark.parametrize(("nodes", "zones"), [(6, "bc"), (3, "b")])
+def test_a_gke_pools_first_nodes_come_from_the_zones_that_have_them(cli, google, nodes, zones):
+    google.out_of_stock = {"us-central1-a"}
+    specs.applied(
+        cli,
+        "gke",
+        google,
+        {"pools.a.nodes": nodes, "pools.a.zones": [f"us-central1-{each}" for each in "abc"]},
+    )
+    assert google.sizes == {"a": {f"us-central1-{each}": nodes // len(zones) for each in zones}}
+    said = cli.succeeds("plan", "--exit-code").stdout
+    assert "a is only in us-central1-b" in said
+    cli.set({"pools.a.zones": ["us-central1-b", "us-central1-f", "us-central1-c"]})
+    assert cli.differences()["zones"][1] == ["us-central1-b", "us-central1-c", "us-central1-f"]
+
+
+def test_a_gke_pool_that_found_no_zone_is_made_again(cli, google):
+    google.out_of_stock = {"us-central1-a", "us-central1-b"}
+    specs.use(cli, "gke", google, {"pools.a.zones": sorted(google.out_of_stock)})
+    assert "choose other zones" in cli.outcomes()["a"]
+    google.out_of_stock = {"us-central1-b"}
+    assert (cli.outcomes("--reinstall"), google.sizes) == ({"a": "done"}, {"a": {"us-central1-a": 2}})

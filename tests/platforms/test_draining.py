@@ -1,11 +1,14 @@
 """Changes that stop machines wait for the queue's jobs, and for the GPUs that take over."""
 
+import subprocess
 import tomllib
+from pathlib import Path
 
 import pytest
 
 from tests.platforms import specs
 from tests.platforms.services.queue import Queue
+from tests.support.requirements import require_program
 
 ACCOUNTS = {"gke": "google", "gce": "google", "tke": "tke", "yaook": "cloud"}
 NODES = {
@@ -71,6 +74,22 @@ def test_a_pool_goes_once_its_replacement_works_and_its_jobs_have_ended(cli, que
         {},
         [],
     )
+
+
+def test_no_old_machine_is_touched_until_a_kernel_gives_the_right_result(cli, queue, start, tmp_path):
+    require_program("gcc")
+    source = Path(__file__).parents[1] / "support/cuda_stand_in.c"
+    subprocess.run(["gcc", "-shared", "-fPIC", "-o", tmp_path / "libcuda.so.1", source], check=True)
+    _, old = start("tke", {"pools.a.nodes": 1})
+    rename_pool(cli)
+    queue.environment_of = lambda node: {"LD_LIBRARY_PATH": str(tmp_path), "STAND_IN_FAULT": "flip"}
+    cli.fails(
+        "apply", "--yes", "--prune", saying="a test kernel failed on 10.0.0.2: the kernel's result is wrong"
+    )
+    assert (queue.were_drained, queue.machines()[:1]) == (set(), old)
+    queue.environment_of = lambda node: {"LD_LIBRARY_PATH": str(tmp_path)}
+    assert "10.0.0.2: a test kernel gave the right result" in cli.succeeds("apply", "--yes", "--prune").stderr
+    assert queue.machines() == ["10.0.0.2"]
 
 
 def test_machines_are_deleted_a_few_at_a_time(cli, queue, clock, start):

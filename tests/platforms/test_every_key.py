@@ -12,6 +12,7 @@ from gpuyard.spec.schema import ClusterSpec, Pool
 from tests.platforms import specs
 
 A = "pools.a."
+FOR_UP = "is for what `up` makes, and is compared where that exists"
 ZONE = {"cpi": "c", "datacenter": "d", "cluster": "k"}
 VGPU = {f"{A}use": "vgpu", f"{A}gpus_per_node": None, f"{A}vgpu.types": {"A100D-20C": 1}}
 GUEST_IMAGE = {
@@ -65,8 +66,9 @@ GKE = (
         gke__clients=3,
         gke__accelerator="nvidia-other",
     )
-    | {"gke.service_account": "nodes@example.org"},
+    | {"gke.service_account": "nodes@example.org", "gke.network": "other", "gke.subnetwork": "other"},
     {
+        FOR_UP: "gke.allowed_sources gke.image_registry",
         "says where the cluster is": "gke.project gke.location gke.cluster gke.endpoint gke.compute_endpoint",
         "has one valid value": f"{A}use {A}hosts",
     },
@@ -93,6 +95,7 @@ GCE = (
         "gce.public_ip": True,
     },
     {
+        FOR_UP: "gce.allowed_sources",
         "says where the project is": "gce.project gce.compute_endpoint",
         "has one valid value": f"{A}use {A}hosts",
         "goes into hosts.toml, whose own plan compares it": f"{A}driver. {A}runtime. {A}agent. {A}mig.",
@@ -123,6 +126,7 @@ TKE_VALUES = in_pool(
     "tke.key_pair": "skey-1",
 }
 TKE_OTHERS = {
+    FOR_UP: "tke.allowed_sources tke.image_registry",
     "says where the cluster is": "tke.region tke.cluster tke.endpoint",
     "is only for `check`": "tke.kubernetes tke.masters",
     "has one valid value": f"{A}use {A}hosts",
@@ -182,6 +186,7 @@ TKGI = (
     {
         "is only for `check`": "tkgi.version tkgi.vcenter tkgi.vcenter_build tkgi.esxi.",
         "has one valid value": f"{A}hosts",
+        FOR_UP: "tkgi.image_registry",
         "says where the chart is": "tkgi.operator.repository",
         "only narrows the choice of the driver, which is compared": f"{A}driver.cuda {A}driver.cudnn",
         "is a value of gpuyard's chart, and all values are compared": f"{A}agent. tkgi.agent_image",
@@ -215,6 +220,7 @@ YAOOK = (
         "yaook.guest.licence_token": "t.tok",
     },
     {
+        FOR_UP: "yaook.allowed_sources yaook.external_network",
         "says where the cloud or a file is": "yaook.cloud yaook.config yaook.nova",
         "must agree with vgpu.types, which is compared": f"{A}gpu {A}gpus_per_node",
         "is for Nova's own settings, which `render` writes": f"yaook.release {A}hosts {A}vgpu.placement",

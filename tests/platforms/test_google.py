@@ -95,7 +95,8 @@ def test_a_node_pools_life(cli, google):
     cli.edit("[pools.train]", "[pools.small]")
     google.out_of_stock = {"small"}
     outcomes = cli.outcomes("--prune")
-    assert outcomes["small"].startswith("failed: GKE failed: GCE_STOCKOUT; choose other zones")
+    assert outcomes["small"].startswith("failed: GKE failed: GCE_STOCKOUT")
+    assert "choose other zones" in outcomes["small"]
     assert outcomes["train"] == "skipped: an earlier change was not made"
     assert "GKE reports: GCE_STOCKOUT" in cli.outcomes("--prune")["small"]
     google.out_of_stock = set()
@@ -197,7 +198,7 @@ def test_instances_fail_one_by_one_and_none_is_made_twice(cli, google):
 
 def test_what_stands_in_the_way(cli, google, monkeypatch):
     use_example(cli, google, "gke")
-    cli.edit('name = "lab"', 'name = "absent"')
+    cli.set({"gke.cluster": "absent"})
     cli.fails(
         "plan", saying="there is no cluster projects/example-project/locations/us-central1/clusters/absent"
     )

@@ -41,7 +41,7 @@ def apply_plan(survey: Survey, consents: Collection[Consent]) -> None:
             destructive = sum(change.needs is not None for change in acting)
             warning = f", of which {destructive} can't be undone" if destructive else ""
             host_options.confirm(f"Make {counted(len(acting), 'change')}{warning}?")
-        with interruptible():
+        with interruptible("up" if survey.infrastructure.request.is_whole_cluster else "apply"):
             if survey.has_queue and acting:
                 survey.steps.fetch()
             survey, plan, outcomes = _carry_out(survey, plan, consents)
@@ -72,11 +72,11 @@ def _carry_out(
 
 
 @contextmanager
-def interruptible() -> Iterator[None]:
+def interruptible(command: str) -> Iterator[None]:
     try:
         yield
     except KeyboardInterrupt:
-        say("interrupted; what was started goes on, and the same command takes it up")
+        say(f"interrupted; what was started goes on, and another {command} takes it up")
         raise typer.Exit(130) from None
 
 

@@ -8,11 +8,16 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import typer
+
 from gpuyard.cli.change_options import ChangeOptions
 from gpuyard.cli.host_options import progress
+from gpuyard.common.errors import GpuyardError
+from gpuyard.common.json_types import Json
 from gpuyard.platforms.cluster_record import ClusterRecord
 from gpuyard.platforms.infrastructure import Infrastructure, ManagedCluster
 from gpuyard.platforms.interface import Change, PlatformPlan
+from gpuyard.platforms.pools import required
 from gpuyard.platforms.virtual_machines import VirtualMachines
 from gpuyard.spec.schema import ClusterSpec, Pool
 
@@ -27,12 +32,25 @@ class ClusterSteps(ABC):
     def __init__(
         self, infrastructure: Infrastructure, options: ChangeOptions, bundle_file: Path | None
     ) -> None:
-        self._options, self._bundle_file, self._spec = options, bundle_file, infrastructure.spec
+        self._options, self._given_bundle, self._spec = options, bundle_file, infrastructure.spec
         self._given_kubeconfig, self.record = (
             infrastructure.request.kubeconfig,
             ClusterRecord(infrastructure.folder),
         )
         self.closing_lines: list[str] = []
+
+    @cached_property
+    def _bundle_file(self) -> Path | None:
+        """`apply` and `down` go on using the bundle that `up` was given, for as long as it is there."""
+        if given := self._given_bundle or self._spec.kubernetes.bundle:
+            return Path(given).absolute()
+        earlier = self.record.read()
+        path = earlier and earlier.kubernetes.bundle
+        return Path(path) if path and Path(path).exists() else None
+
+    def _write_record(self, document: Json) -> None:
+        bundle = {"bundle": str(self._bundle_file)} if self._bundle_file else {}
+        self.record.write(document | {"kubernetes": document.get("kubernetes", {}) | bundle})
 
     @cached_property
     def _bundle(self) -> "Bundle":
@@ -99,11 +117,15 @@ class ManagedSteps(ClusterSteps):
         def install(leaving: dict[str, Pool]) -> None:
             self.refresh_kubeconfig()
             pools = spec.model_copy(update={"pools": leaving | spec.pools})
-            self.record.write(pools.model_dump(include=_QUEUE_KEYS, exclude_unset=True))
+            self._write_record(pools.model_dump(include=_QUEUE_KEYS, exclude_unset=True))
             lines = self._queue(spec, leaving).install(progress).lines
             self.closing_lines = [f"The cluster's kubeconfig is {self.kubeconfig}.", *lines]
 
-        steps = self._queue(spec, leaving).plan()
+        if self.kubeconfig.exists() and any(each.stage == "infrastructure" for each in plan.changes):
+            # The cluster may be out of reach until then, as when the firewall is to admit this machine.
+            steps = ["what it needs is known once the changes above are made"]
+        else:
+            steps = self._queue(spec, leaving).plan()
         if steps or not self.record.exists() or self._earlier_pools().keys() != (leaving | spec.pools).keys():
             title = "Update the queue" if self.record.exists() else "Start the queue, and connect you to it"
             plan.add(Change(spec.name, title, lambda: install(leaving), details=steps, stage="cluster"))
@@ -161,7 +183,7 @@ class VirtualMachineSteps(ClusterSteps):
                 nodes.delete(name)
         document = self._vms.host_document(earlier)
         document["kubernetes"]["kubeconfig"] = str(self.kubeconfig.absolute())
-        self.record.write(document)
+        self._write_record(document)
         options = replace(
             self._options,
             spec_file=self.record.spec_file,
@@ -171,7 +193,10 @@ class VirtualMachineSteps(ClusterSteps):
             as_json=False,
         )
         with redirect_stdout(sys.stderr if self._options.as_json else sys.stdout):
-            bring_up(self.record.read(), options, self._bundle_file)
+            try:
+                bring_up(required(self.record.read()), options, self._bundle_file)
+            except typer.Exit:
+                raise GpuyardError("not every VM is ready, as it says above; try again") from None
         self._has_run = True
 
     def removal(self) -> Change | None:

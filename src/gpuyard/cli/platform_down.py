@@ -12,7 +12,7 @@ from gpuyard.common.errors import GpuyardError
 from gpuyard.common.text import counted, listed
 from gpuyard.platforms.apply import Applier, apply_lock
 from gpuyard.platforms.errors import NameTakenError
-from gpuyard.platforms.interface import Change, PlanRequest, PlatformPlan
+from gpuyard.platforms.interface import Change, Node, PlanRequest, PlatformPlan
 from gpuyard.platforms.virtual_machines import VirtualMachines
 from gpuyard.platforms.workloads import Workloads
 
@@ -27,7 +27,7 @@ def take_down_platform(survey: Survey) -> None:
         present_plan(spec, plan, (), options, "settle what is refused")
         if plan.changes and not options.yes:
             host_options.confirm(f"Delete all of that from {spec.platform}? It can't be undone.")
-        with interruptible():
+        with interruptible("down"):
             applier = Applier(
                 teardown.request, plan, teardown.workloads, max(options.at_once, 16), options.force
             )
@@ -103,12 +103,16 @@ class _Teardown:
 
     def _wait_for_jobs(self) -> Change | None:
         workloads, name = self._survey.workloads, self._survey.spec.name
-        if not workloads.is_visible:
-            if self._is_from_elsewhere:
-                raise GpuyardError("`up` ran on another machine, so run `down` there or set GPUYARD_SERVER")
+        nodes = workloads.cluster_nodes()
+        if isinstance(vms := self._infrastructure, VirtualMachines) and not nodes:
+            nodes = [Node(each.name) for each in vms.machines()]
+        workloads.refresh()
+        if not any(map(workloads.knows, nodes)):
+            if self._is_from_elsewhere and nodes:
+                raise GpuyardError("`up` ran on another machine, so run `down` there, or log in to its queue")
             return None
         # On a cluster that stays, other people's pods go on running.
-        only_queue, nodes = not self._is_all_going, workloads.all_nodes()
+        only_queue = not self._is_all_going
         running = [each for node in nodes if (each := workloads.jobs_on(node, only_queue))]
         more = [f"and on {counted(len(running) - 5, 'more node')}"] * (len(running) > 5)
         details = [*(f"running now: {each}" for each in running[:5]), *more]

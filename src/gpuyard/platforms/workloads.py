@@ -95,10 +95,8 @@ class Workloads:
         pods = [each for each in found if (each.is_batch_job if only_queue else not each.has_controller)]
         return f"the pods {listed(pods[:3])} on {name}" if pods else None
 
-    def all_nodes(self) -> list[Node]:
-        self.refresh()
-        names = {each["name"] for each in self._statuses.values()}
-        return [Node(name) for name in sorted(names | set(self._cluster.names if self._cluster else ()))]
+    def cluster_nodes(self) -> list[Node]:
+        return [Node(name) for name in self._cluster.names] if self._cluster else []
 
     def empty(self, nodes: Sequence[Node], retries: RetryPolicy, only_queue: bool = False) -> None:
         """Drain machines, and wait until their jobs have ended."""

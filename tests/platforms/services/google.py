@@ -52,6 +52,7 @@ def parsed(kind, body):
 
 
 class Google(Service):
+    ROUTES = _ROUTES
     THROTTLE = (429, "Quota exceeded for quota metric 'Requests'")
 
     def __init__(self, clock):
@@ -69,7 +70,7 @@ class Google(Service):
 
     def route(self, request):
         assert request.headers["Authorization"].startswith("Bearer ")
-        for action, (method, pattern) in _ROUTES.items():
+        for action, (method, pattern) in self.ROUTES.items():
             if method == request.method and (found := re.fullmatch(pattern, request.path)):
                 if action in self.forbidden:
                     raise RefusalError(403, "Required permission is missing")
@@ -90,6 +91,11 @@ class Google(Service):
             return {"name": name, "status": "RUNNING"}
         return {"name": name, "status": "DONE", **({"error": error} if error else {})}
 
+    def _no_stock(self, name, zones):
+        if empty := next((each for each in (*zones, name) if each in self.out_of_stock), None):
+            return f"GCE_STOCKOUT: The zone 'projects/example-project/zones/{empty}' has too few resources"
+        return None
+
     def zone_operation(self, request, _, name):
         return self.pool_operation(request, name)
 
@@ -104,8 +110,8 @@ class Google(Service):
             raise RefusalError(404, "no such node pool")
         pool = dict(self.pools[name])
         status = "PROVISIONING" if self.clock() < pool.pop("ready_at") else "RUNNING"
-        if status == "RUNNING" and name in self.out_of_stock:
-            status, pool["conditions"] = "ERROR", [{"message": "GCE_STOCKOUT"}]
+        if (failure := pool.pop("failure", None) or self._no_stock(name, ())) and status == "RUNNING":
+            status, pool["conditions"] = "ERROR", [{"message": failure}]
         urls = [f"{_PROJECT}/zones/{zone}/instanceGroupManagers/{name}" for zone in pool["locations"]]
         return {**pool, "status": status, "instanceGroupUrls": urls}
 
@@ -113,11 +119,14 @@ class Google(Service):
         return {"name": "lab", "nodePools": [self.pool(request, name) for name in self.pools]}
 
     def create_pool(self, request):
-        pool = parsed(container_v1.CreateNodePoolRequest, request.body)["nodePool"]
+        return self._add_pool(parsed(container_v1.CreateNodePoolRequest, request.body)["nodePool"])
+
+    def _add_pool(self, pool):
         name, config = pool["name"], pool["config"]
         if name in self.pools:
             raise RefusalError(409, "Already exists")
-        operation = self._begin({"code": 8, "message": "GCE_STOCKOUT"} if name in self.out_of_stock else None)
+        failure = self._no_stock(name, pool["locations"] if pool["initialNodeCount"] else ())
+        operation = self._begin(failure and {"code": 8, "message": failure})
         config |= {
             "imageType": config["imageType"] or "COS_CONTAINERD",
             "diskSizeGb": config["diskSizeGb"] or 100,
@@ -125,7 +134,7 @@ class Google(Service):
         }
         if config["accelerators"] and any(not each["config"]["accelerators"] for each in self.pools.values()):
             config["taints"].append({"key": "nvidia.com/gpu", "value": "present", "effect": "NO_SCHEDULE"})
-        self.pools[name] = {**pool, "ready_at": self.clock() + OPERATION_S}
+        self.pools[name] = {**pool, "failure": failure, "ready_at": self.clock() + OPERATION_S}
         self.sizes[name] = dict.fromkeys(pool["locations"], pool["initialNodeCount"])
         return operation
 

@@ -47,7 +47,7 @@ class Service:
                 with suppress(ConnectionError):
                     service._serve(self)
 
-            do_GET = do_POST = do_PUT = do_DELETE = answer  # noqa: N815
+            do_GET = do_POST = do_PUT = do_PATCH = do_DELETE = answer  # noqa: N815
 
         self._server = _Server(("127.0.0.1", 0), Handler)
         self.port = self._server.server_address[1]
@@ -67,7 +67,9 @@ class Service:
             path=parts.path,
             query=dict(parse_qsl(parts.query)),
             headers=handler.headers,
-            body=json.loads(body or "{}"),
+            body=json.loads(body or "{}")
+            if not body or body[:1] in b"{["
+            else dict(parse_qsl(body.decode())),
         )
         with self._lock:
             fault, status, answer, headers = self._answer(request)

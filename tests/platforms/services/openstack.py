@@ -41,6 +41,7 @@ _ROUTES = {
 
 
 class OpenStack(Service):
+    ROUTES = _ROUTES
     THROTTLE = (429, "Too many requests")
 
     def __init__(self, clock):
@@ -54,7 +55,7 @@ class OpenStack(Service):
         self._numbers = count(1)
 
     def route(self, request):
-        for action, (method, pattern) in _ROUTES.items():
+        for action, (method, pattern) in self.ROUTES.items():
             if method == request.method and (found := re.fullmatch(pattern, request.path)):
                 assert action in ("token", "versions") or request.headers["X-Auth-Token"] == "dummy-token"
                 return action, partial(getattr(self, action), request, *found.groups())
@@ -131,6 +132,7 @@ class OpenStack(Service):
             "extra_specs": {},
             "vcpus": 4,
             "ram": 4096,
+            "disk": 40,
             **fields,
             "id": f"flavor-{next(self._numbers)}",
             "name": name,
@@ -157,7 +159,7 @@ class OpenStack(Service):
             "image": {"id": server["imageRef"]},
             "key_name": server.get("key_name"),
             "security_groups": server.get("security_groups", [{"name": "default"}]),
-            "addresses": {_NAMES[each["uuid"]]: [] for each in networks},
+            "addresses": self._addresses(server, networks),
             "OS-EXT-AZ:availability_zone": server.get("availability_zone", "nova"),
             "OS-SRV-USG:launched_at": server.get("launched_at"),
         }
@@ -169,6 +171,9 @@ class OpenStack(Service):
             else {"status": "ERROR", "fault": {"message": "No valid host was found"}}
         )
         return {"server": shown | state}
+
+    def _addresses(self, _, networks):
+        return {_NAMES[each["uuid"]]: [] for each in networks}
 
     def list_servers(self, request):
         listed = [key for key, each in self.servers.items() if self.clock() >= each["made_at"] + self.lag_s]

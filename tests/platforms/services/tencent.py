@@ -10,6 +10,7 @@ from tencentcloud.autoscaling.v20180419 import models as scaling_models
 from tencentcloud.cvm.v20170312 import models as cvm_models
 from tencentcloud.tke.v20180525 import models
 from tencentcloud.tke.v20220501 import models as newer_models
+from tencentcloud.vpc.v20170312 import models as vpc_models
 
 from tests.platforms.services.loopback import RefusalError, Service
 
@@ -22,8 +23,9 @@ _MODELS = {
     ("tke", "2022-05-01"): newer_models,
     ("cvm", "2017-03-12"): cvm_models,
     ("as", "2018-04-19"): scaling_models,
-    # Its SDK is not installed, and gpuyard reads two fields.
-    ("vpc", "2017-03-12"): None,
+    ("vpc", "2017-03-12"): vpc_models,
+    # Its SDK is not installed, and gpuyard reads only the error.
+    ("cam", "2019-01-16"): None,
 }
 _INNER = {
     "RunInstancePara": cvm_models.RunInstancesRequest,
@@ -79,9 +81,12 @@ class Tencent(Service):
         node = {
             "InstanceAdvancedSettings": {"GPUArgs": _UNSET} | settings,
             "NodePoolId": pool,
-            "LanIP": f"10.0.0.{next(self._addresses)}",
+            "LanIP": self.address_in(pool),
         }
         self.machines[instance] |= {"AlreadyInCluster": CLUSTER, "node": node, "joined_at": self.clock()}
+
+    def address_in(self, pool):
+        return f"10.0.0.{next(self._addresses)}"
 
     def members(self, pool):
         return [key for key, each in self.machines.items() if each.get("node", {}).get("NodePoolId") == pool]

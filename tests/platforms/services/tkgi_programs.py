@@ -64,6 +64,9 @@ def show_cluster(cluster):
     cluster["looks"] += 1
     if cluster["state"] == "in progress" and cluster["looks"] > 1:
         cluster["state"] = state["ending"]
+        if (cluster["action"], cluster["state"]) == ("DELETE", "succeeded"):
+            state["cluster"] = None
+            cluster["state"] = "in progress"
     descriptions = {"in progress": "Instance update in progress", "failed": "No host has a free card"}
     rows = {
         "TKGI Version": state["version"],
@@ -126,14 +129,22 @@ def tkgi():
         )
     elif command == "update-cluster":
         change_cluster("UPDATE", flags(*sizes, switches=["non-interactive"]))
+    elif command == "delete-cluster":
+        assert flags(switches=["non-interactive"]).words == [state["cluster"]["name"]]
+        assert state["cluster"]["state"] != "in progress"
+        state["cluster"] |= {"action": "DELETE", "state": "in progress", "looks": 0}
+    elif command == "delete-compute-profile":
+        (name,) = flags(switches=["non-interactive"]).words
+        assert name != (state["cluster"] or {}).get("profile")
+        del state["profiles"][name]
     else:
         assert command == "get-credentials"
-        write(os.environ["KUBECONFIG"], "dummy-kube-token")
+        write(os.environ["KUBECONFIG"], state.get("credentials", "dummy-kube-token"))
         state["kubeconfig"] = os.environ["KUBECONFIG"]
 
 
 def helm():
-    assert read(os.environ["KUBECONFIG"]) == "dummy-kube-token"
+    assert read(os.environ["KUBECONFIG"]) == state.get("credentials", "dummy-kube-token")
     assert sys.argv[sys.argv.index("--kube-context") + 1] == state["cluster"]["name"]
     release = state["release"]
     if command == "list":

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
 
-from gpuyard.common.errors import RefusedError
+from gpuyard.common.errors import NotFoundError, RefusedError
 from gpuyard.common.json_types import Json
 from gpuyard.common.text import listed
 from gpuyard.platforms.differences import differences
@@ -68,6 +68,10 @@ class GkeInfrastructure(ManagedCluster):
             new = {key: last_part(name) for key in old if (name := getattr(self._gke, key))}
             yield from (
                 f"gke.{each} can't be changed in a cluster that exists" for each in differences(old, new)
+            )
+        elif self._gke.cluster and not self.request.is_whole_cluster:
+            raise NotFoundError(
+                f"there is no cluster {self.place}; check the keys under [gke], or let `up` make it"
             )
         elif self.spec.imported:
             yield f"there is no cluster {self.place}, from which pools were imported; check the keys under [gke]"
