@@ -1,4 +1,4 @@
-"""GKE, TKE and TKGI from an empty account and back. The platform is a stand-in, and its cluster is the lab."""
+"""GKE, TKE and TKGI from an empty account and back. Each is a stand-in whose cluster is the lab."""
 
 import base64
 import json
@@ -10,9 +10,9 @@ from pathlib import Path
 
 import pytest
 import yaml
+
 from gpuyard.bundle.oci import write_image
 from gpuyard.bundle.own_images import BASE_IMAGE
-
 from tests.cluster.conftest import _room_tools, bundle  # noqa: F401
 from tests.lab.cloud_controller import ADDRESS, PROVISIONER, CloudController
 from tests.platforms import accounts
@@ -109,9 +109,8 @@ def test_gke(lab, live, tmp_path, monkeypatch):
         found = {}
         for name, pool in list(google.pools.items()):
             config, labels = pool["config"], {"cloud.google.com/gke-nodepool": name}
-            labels |= {
-                "cloud.google.com/gke-accelerator": each["acceleratorType"] for each in config["accelerators"]
-            }
+            for cards in config["accelerators"]:
+                labels["cloud.google.com/gke-accelerator"] = cards["acceleratorType"]
             taints = [each | {"effect": "NoSchedule"} for each in config["taints"]]
             if any(google.sizes.get(name, {}).values()):
                 found[NODES[name]] = config["labels"] | labels, taints, len(config["accelerators"])

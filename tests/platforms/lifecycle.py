@@ -1,4 +1,4 @@
-"""From an empty account through `up`, a job and a pool's replacement to `down`, with the installed commands."""
+"""From an empty account through `up`, a job and a pool's replacement to `down`, as a user would go."""
 
 import json
 import os
@@ -67,7 +67,7 @@ class Administrator:
 
 
 def live_through_it(user, specs, nodes, contents, gpus="gpu=1"):
-    """`specs` are those with the old pool, any in between, and with the new. `nodes` names the two pools' own.
+    """The first of `specs` has the old pool and the last the new one, whose machines `nodes` names.
 
     Returns what the replacement has printed.
     """

@@ -68,7 +68,7 @@ GKE = (
     )
     | {"gke.service_account": "nodes@example.org", "gke.network": "other", "gke.subnetwork": "other"},
     {
-        FOR_UP: "gke.allowed_sources gke.image_registry",
+        FOR_UP: "gke.allowed_sources",
         "says where the cluster is": "gke.project gke.location gke.cluster gke.endpoint gke.compute_endpoint",
         "has one valid value": f"{A}use {A}hosts",
     },
@@ -126,7 +126,7 @@ TKE_VALUES = in_pool(
     "tke.key_pair": "skey-1",
 }
 TKE_OTHERS = {
-    FOR_UP: "tke.allowed_sources tke.image_registry",
+    FOR_UP: "tke.allowed_sources",
     "says where the cluster is": "tke.region tke.cluster tke.endpoint",
     "is only for `check`": "tke.kubernetes tke.masters",
     "has one valid value": f"{A}use {A}hosts",
@@ -186,7 +186,6 @@ TKGI = (
     {
         "is only for `check`": "tkgi.version tkgi.vcenter tkgi.vcenter_build tkgi.esxi.",
         "has one valid value": f"{A}hosts",
-        FOR_UP: "tkgi.image_registry",
         "says where the chart is": "tkgi.operator.repository",
         "only narrows the choice of the driver, which is compared": f"{A}driver.cuda {A}driver.cudnn",
         "is a value of gpuyard's chart, and all values are compared": f"{A}agent. tkgi.agent_image",

@@ -1,4 +1,4 @@
-"""`up` and `down` as far as the platforms go. tests/lab and tests/cluster go on to Kubernetes and the queue."""
+"""`up` and `down` as far as the platforms go. tests/lab and tests/cluster go on to the queue."""
 
 import http.client
 import json
@@ -23,8 +23,9 @@ READS = re.compile(r"GET |POST \S*(token|listManagedInstances|/action)|Describe|
 EVERYTHING = {
     "gke": "a system cluster firewalls/k8s-0123-node-http-hc networks/gpuyard-lab routers/gpuyard-lab "
     "subnetworks/gpuyard-lab",
-    "gce": "firewalls/gpuyard-lab-api firewalls/gpuyard-lab-internal firewalls/gpuyard-lab-ssh networks/gpuyard-lab "
-    "addresses/gpuyard-lab forwardingRules/gpuyard-lab-api forwardingRules/gpuyard-lab-queue routers/gpuyard-lab "
+    "gce": "firewalls/gpuyard-lab-api firewalls/gpuyard-lab-internal firewalls/gpuyard-lab-ssh "
+    "networks/gpuyard-lab addresses/gpuyard-lab forwardingRules/gpuyard-lab-api "
+    "forwardingRules/gpuyard-lab-queue routers/gpuyard-lab "
     "subnetworks/gpuyard-lab instances/lab-a-1 instances/lab-system-1 targetInstances/gpuyard-lab",
     "tke": "a system cluster eip endpoint ins ins nat route sg sg subnet subnet vpc",
     "yaook": "floatingips interface lab-a-1 lab-system-1 networks routers security-groups subnets "
@@ -48,7 +49,7 @@ def cluster(monkeypatch):
         def plan(self):
             return [] if seen.is_installed else ["Start it"]
 
-        def fetch(self):
+        def archive(self):
             pass
 
         def install(self, say):

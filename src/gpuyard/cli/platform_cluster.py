@@ -107,7 +107,7 @@ class ManagedSteps(ClusterSteps):
 
     def fetch(self) -> None:
         super().fetch()
-        self._queue(self._spec, {}).fetch()
+        self._queue(self._spec, {}).archive()
 
     def add_to(self, plan: PlatformPlan, spec: ClusterSpec) -> None:
         pruning = [each for each in plan.changes if each.needs == "prune" and each.stops]
@@ -170,7 +170,7 @@ class VirtualMachineSteps(ClusterSteps):
             self._bring_up(is_agreed=False)
 
     def _bring_up(self, is_agreed: bool) -> None:
-        """Hosts that were there before may need changes too, so unless all are new, it shows them and asks."""
+        """Older hosts may need changes too, so unless all are new, it shows those and asks."""
         from gpuyard.cli.host_cluster import bring_up
         from gpuyard.kube.drain import Nodes
 

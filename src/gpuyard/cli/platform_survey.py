@@ -120,7 +120,8 @@ class Survey:
             plan.notes.append(
                 "apply waits for the jobs on each machine that it stops"
                 if self.request.sees_jobs()
-                else "no queue runs here, so apply can't wait for jobs; set GPUYARD_SERVER, or give a kubeconfig"
+                else "no queue runs here, so apply can't wait for jobs; set GPUYARD_SERVER, or give a "
+                "kubeconfig"
             )
         for resource in self.infrastructure.resources():
             with plan.catching_refusal(resource.name):

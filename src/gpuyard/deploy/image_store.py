@@ -28,7 +28,6 @@ def store_program() -> str:
 
 class ImageStore:
     def __init__(self, helm: Path, kubeconfig: Path, values: Json) -> None:
-        """`values` are the chart's. Without `program` among them, it holds at most a storage class."""
         self._release, self._objects = Release(helm, kubeconfig, RELEASE, NAMESPACE), StoreObjects(kubeconfig)
         self._values = values
 
@@ -41,13 +40,11 @@ class ImageStore:
         return bool(latest and (latest.status, latest.values) == ("deployed", self._values))
 
     def is_ready(self, tag: str) -> bool:
-        return self._is_current() and ("program" not in self._values or self._has(tag))
+        return self._is_current() and self._has(tag)
 
     def install(self, tag: str, archive: Callable[[], Path], say: Callable[[str], None]) -> None:
         if not self._is_current():
             self._release.install(_CHART, self._values)
-        if "program" not in self._values:
-            return
         wait_for(lambda: self._objects.pod_obstacle("store", "the store of gpuyard's image"), say)
         if not self._has(tag):
             say("sending gpuyard's image to the cluster")

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Mapping
 from functools import cached_property
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from gpuyard.bundle.contents import Bundle
 from gpuyard.bundle.own_images import BASE_IMAGE
-from gpuyard.bundle.registry import push_image
 from gpuyard.common.errors import RefusedError
 from gpuyard.common.json_types import Json
 from gpuyard.common.labels import POOL_LABEL
@@ -26,6 +26,15 @@ _ARCHITECTURE = "x86_64"
 _OWN_CLASS = "gpuyard"
 
 
+def public_image(spec: ClusterSpec) -> str:
+    """Name the one image that the nodes pull from outside: the store runs it, and so do jobs by default."""
+    registry, _, name = BASE_IMAGE.partition("/")
+    if not (mirror := spec.mirrors.registries.get(registry)):
+        return BASE_IMAGE
+    url = urlsplit(mirror)
+    return "/".join(filter(None, (url.netloc.rpartition("@")[2], url.path.strip("/"), name)))
+
+
 class ManagedQueue:
     def __init__(
         self,
@@ -33,65 +42,49 @@ class ManagedQueue:
         spec: ClusterSpec,
         bundle: Bundle,
         kubeconfig: Path,
-        leaving: Mapping[str, Pool] = {},
+        leaving: Mapping[str, Pool],
     ) -> None:
-        """`leaving` are pools that the spec no longer has. Their nodes go on working, and get no company."""
+        """`leaving` are pools that the spec no longer has. Their nodes go on working, but they don't grow."""
         self._cluster, self._bundle, self._kubeconfig = cluster, bundle, kubeconfig
-        self._table = getattr(spec, spec.platform)
-        pools = {
-            name: pool.model_copy(update={"max_nodes": None}) for name, pool in leaving.items()
-        } | spec.pools
+        pools = {name: pool.model_copy(update={"max_nodes": None}) for name, pool in leaving.items()}
         self._provisioner = None if spec.queue.storage_class else cluster.disk_provisioner
         settings = spec.queue.model_copy(update={"storage_class": _OWN_CLASS} if self._provisioner else {})
-        self._spec = spec.model_copy(update={"pools": pools, "queue": settings})
+        self._spec = spec.model_copy(update={"pools": pools | spec.pools, "queue": settings})
         self._tag = bundle.contents.gpuyard_image.rpartition(":")[2]
 
     @property
     def _server_nodes(self) -> dict[str, str]:
-        has_system_pool = self._cluster.is_own and SYSTEM_POOL in self._spec.pools
-        return {"kubernetes.io/arch": "amd64", **({POOL_LABEL: SYSTEM_POOL} if has_system_pool else {})}
-
-    def _pushed_name(self, image: str) -> str:
-        return f"{self._table.image_registry}/{image.removeprefix('localhost/')}"
+        labels = {"kubernetes.io/os": "linux", "kubernetes.io/arch": "amd64"}
+        return labels | ({POOL_LABEL: SYSTEM_POOL} if self._cluster.has_system_pool else {})
 
     @cached_property
     def _site(self) -> Site:
-        contents, server = self._bundle.contents, {"nodeSelector": self._server_nodes}
-        sources = self._table.allowed_sources if isinstance(self._table, Firewall) else [ANYWHERE]
-        balancer = {} if ANYWHERE in sources else {"loadBalancerSourceRanges": sources}
-        is_pushed = bool(self._table.image_registry)
+        table = getattr(self._spec, self._spec.platform)
+        server: Json = {"nodeSelector": self._server_nodes}
+        if isinstance(table, Firewall) and ANYWHERE not in table.allowed_sources:
+            server["loadBalancerSourceRanges"] = table.allowed_sources
         return Site(
             self._kubeconfig,
             self._bundle.helm(),
-            self._pushed_name(contents.gpuyard_image) if is_pushed else f"{REPOSITORY}:{self._tag}",
-            self._pushed_name(contents.job_image) if is_pushed else BASE_IMAGE,
+            f"{REPOSITORY}:{self._tag}",
+            public_image(self._spec),
             has_agent=self._cluster.has_agent,
-            values=merged({"server": server | balancer}, self._cluster.chart_values()),
+            values=merged({"server": server}, self._cluster.chart_values()),
         )
 
     @cached_property
     def _store(self) -> ImageStore:
-        values: Json = {
+        keys = [] if POOL_LABEL in self._server_nodes else ["nvidia.com/gpu", *taint_keys(self._spec)]
+        values = {
             "spec": self._spec.name,
             "storageClass": self._spec.queue.storage_class or "",
             "provisioner": self._provisioner or "",
+            "program": store_program(),
+            "image": public_image(self._spec),
+            "port": PORT,
+            "nodeSelector": self._server_nodes,
+            "tolerations": [{"key": key, "operator": "Exists"} for key in dict.fromkeys(keys)],
         }
-        if self._table.image_registry:
-            # A new tag is how a later `up` knows that it has to push again.
-            values["pushed"] = [self._site.image, self._site.job_image]
-        else:
-            keys = [] if POOL_LABEL in self._server_nodes else ["nvidia.com/gpu", *taint_keys(self._spec)]
-            values |= {
-                "program": store_program(),
-                "image": BASE_IMAGE,
-                "port": PORT,
-                "storeNodes": {"kubernetes.io/os": "linux", **self._server_nodes},
-                "relayNodes": {
-                    "kubernetes.io/os": "linux",
-                    **({} if self._cluster.has_agent else self._server_nodes),
-                },
-                "tolerations": [{"key": key, "operator": "Exists"} for key in dict.fromkeys(keys)],
-            }
         return ImageStore(self._site.helm, self._kubeconfig, values)
 
     def plan(self) -> list[str]:
@@ -100,35 +93,21 @@ class ManagedQueue:
             self._check_storage()
             if self._store.is_ready(self._tag):
                 return changes
-        registry = self._table.image_registry
-        step = (
-            f"Push gpuyard's images to {registry}"
-            if registry
-            else "Serve gpuyard's image from a pod, with a disk of 20 GiB"
-        )
-        return [step, *changes]
+        return ["Serve gpuyard's image from a pod, with a disk of 20 GiB", *changes]
 
     def _check_storage(self) -> None:
         classes, wanted = StoreObjects(self._kubeconfig).storage_classes(), self._spec.queue.storage_class
-        if self._provisioner or (wanted in classes if wanted else any(classes.values())):
-            return
-        lack = f"storage class {wanted}" if wanted else "default storage class"
-        raise RefusedError(
-            f"the cluster has no {lack} for the queue's disk; name one in storage_class under [queue]"
-        )
+        if not (self._provisioner or (wanted in classes if wanted else any(classes.values()))):
+            lack = f"storage class {wanted}" if wanted else "default storage class"
+            raise RefusedError(f"the cluster has no {lack}; name one in storage_class under [queue]")
 
-    def fetch(self) -> None:
-        """Have all that the installation needs on this machine."""
+    def archive(self) -> Path:
+        """Build gpuyard's image, or take it from the bundle."""
         self._bundle.check(_ARCHITECTURE)
-        self._bundle.image(self._bundle.contents.gpuyard_image, _ARCHITECTURE)
+        return self._bundle.image(self._bundle.contents.gpuyard_image, _ARCHITECTURE)
 
     def install(self, say: Say) -> queue.Installed:
-        contents = self._bundle.contents
-        if self._table.image_registry and not self._store.is_ready(self._tag):
-            for name in (contents.gpuyard_image, contents.job_image):
-                say(f"pushing {self._pushed_name(name)}")
-                push_image(self._bundle.image(name, _ARCHITECTURE), self._pushed_name(name), None)
-        self._store.install(self._tag, lambda: self._bundle.image(contents.gpuyard_image, _ARCHITECTURE), say)
+        self._store.install(self._tag, self.archive, say)
         return queue.install(self._spec, self._site, say)
 
     def plan_removal(self) -> list[str]:

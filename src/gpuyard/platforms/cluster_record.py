@@ -1,4 +1,4 @@
-"""What this machine keeps of a platform's cluster: its kubeconfig, and the spec that `up` last carried out."""
+"""What this machine keeps of a platform's cluster: its kubeconfig, and the spec that was last applied."""
 
 import json
 import os

@@ -109,6 +109,10 @@ class ManagedCluster(Infrastructure):
     disk_provisioner: str | None = None
     """The CSI driver for a storage class of gpuyard's own, where clusters come without a default one."""
 
+    @property
+    def has_system_pool(self) -> bool:
+        return self.is_own
+
     @abstractmethod
     def kubeconfig(self) -> str | None:
         """Fetch an administrator's kubeconfig, or return None while the cluster can't be reached yet."""
@@ -128,7 +132,7 @@ class VirtualMachine:
     pool: str
     address: str
     host_keys: Callable[[], Sequence[str]]
-    """Reads its public SSH keys, each with its type, from the platform. There are none until it has booted."""
+    """Reads its public SSH keys, each with its type, from the platform. A VM that boots has none."""
     ssh_options: dict[str, str] = field(default_factory=dict)
 
 

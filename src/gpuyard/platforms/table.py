@@ -9,8 +9,8 @@ from gpuyard.common.host_names import MAX_HOSTS
 from gpuyard.common.text import listed
 from gpuyard.platforms.interface import Platform
 from gpuyard.platforms.pools import total_nodes
-from gpuyard.platforms.shared_rules import for_each_pool, pattern_rule, source_rules
-from gpuyard.spec.access import Firewall, ImageRegistry
+from gpuyard.platforms.shared_rules import for_each_pool, source_rules
+from gpuyard.spec.access import Firewall
 from gpuyard.spec.fields import Table
 from gpuyard.spec.problems import Problem
 from gpuyard.spec.schema import ClusterSpec, Pool
@@ -54,11 +54,6 @@ def platform_rules(spec: ClusterSpec) -> Iterator[Problem]:
     table = getattr(spec, spec.platform)
     if isinstance(table, Firewall):
         yield from source_rules(spec.platform, table.allowed_sources)
-    if isinstance(table, ImageRegistry):
-        path, form = (spec.platform, "image_registry"), "a host and a path, such as registry.example.com/ml"
-        yield from pattern_rule(
-            path, table.image_registry, r"[\w.-]+(:[0-9]+)?(/[a-z0-9][-a-z0-9_.]*)*", form
-        )
     if table is None:
         yield Problem((spec.platform,), f"is missing; add [{spec.platform}], which says where the cluster is")
     if total_nodes(spec) > MAX_HOSTS:

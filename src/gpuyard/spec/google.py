@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from gpuyard.spec.access import Firewall, ImageRegistry
+from gpuyard.spec.access import Firewall
 from gpuyard.spec.fields import Line, Table, Url
 
 
@@ -17,7 +17,7 @@ class _Google(Firewall):
     """In place of https://compute.googleapis.com."""
 
 
-class Gke(ImageRegistry, _Google):
+class Gke(_Google):
     """A Standard cluster on GKE. It is made if it does not exist."""
 
     location: Line

@@ -2,11 +2,11 @@
 
 from typing import Literal
 
-from gpuyard.spec.access import Firewall, ImageRegistry
+from gpuyard.spec.access import Firewall
 from gpuyard.spec.fields import Line, Table, Texts, Url, Version
 
 
-class Tke(ImageRegistry, Firewall):
+class Tke(Firewall):
     """A cluster on Tencent TKE."""
 
     region: Line

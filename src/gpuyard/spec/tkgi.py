@@ -6,7 +6,6 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from gpuyard.spec.access import ImageRegistry
 from gpuyard.spec.fields import Line, LineOrNumber, Name, OwnPath, Size, Table, Texts, Url, Version
 
 
@@ -74,7 +73,7 @@ class Operator(Table):
     """Your own values for the chart. They win over those that gpuyard derives."""
 
 
-class Tkgi(ImageRegistry):
+class Tkgi(Table):
     """The cluster on VMware TKGI."""
 
     hostname: str
@@ -88,8 +87,8 @@ class Tkgi(ImageRegistry):
     chart: Literal["gpu-operator", "gpuyard", "none"] = "gpu-operator"
     """What offers the GPUs to Kubernetes."""
     agent_image: Line | None = None
-    """The image for gpuyard's own chart, as repository:tag. That chart installs no driver, and its settings
-    are the GPU pools' `agent` table."""
+    """The image for gpuyard's own chart, as repository:tag, unless `up` brings it. That chart installs no
+    driver, and its settings are the GPU pools' `agent` table."""
     pull_secrets: Texts = []
     """Secrets that you put in the chart's namespace, for the custom driver's image or gpuyard's."""
     version: Version | None = None

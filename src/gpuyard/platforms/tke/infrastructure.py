@@ -7,7 +7,7 @@ from functools import cached_property, partial
 
 from gpuyard.common.errors import RefusedError
 from gpuyard.common.json_types import Json
-from gpuyard.common.text import listed, nearest
+from gpuyard.common.text import listed
 from gpuyard.common.versions import parse_version
 from gpuyard.platforms.differences import differences, refuse_fixed
 from gpuyard.platforms.errors import NoAnswerError, ServiceError
@@ -92,7 +92,7 @@ class TkeInfrastructure(ManagedCluster):
         yield from system_pool_obstacles(self.spec)
         for zone in sorted({zone for pool in self.spec.pools.values() for zone in pool.zones}):
             if not self._tke.vpc and zone not in self._region_zones:
-                yield f"{self._tke.region} has no zone {zone}; did you mean {nearest(zone, self._region_zones, 0)}?"
+                yield f"{self._tke.region} has no zone {zone}, only {listed(self._region_zones)}"
         if not self._live:
             yield from self._role_obstacles()
             if not self._version():
@@ -106,7 +106,7 @@ class TkeInfrastructure(ManagedCluster):
         except ServiceError as error:
             # An account may lack the right to look, and then TKE itself will tell.
             if "RoleNotExist" in str(error):
-                yield f"TKE may not act in this account yet; open its console once, and grant it {_SERVICE_ROLE}"
+                yield f"TKE may not act in this account yet; open its console, and grant it {_SERVICE_ROLE}"
 
     def removal_obstacles(self) -> Iterator[str]:
         if not (self.is_own and self._live) or self._live["ClusterStatus"] in (*_BEING_MADE, "Deleting"):
@@ -120,7 +120,7 @@ class TkeInfrastructure(ManagedCluster):
             and tags_of(each.get("InstanceAdvancedSettings")).get(SPEC_TAG) != name
         )
         if others:
-            yield f"the cluster has {listed(others[:5])}, which gpuyard did not add; take those out of it first"
+            yield f"the cluster has {listed(others[:5])}, which gpuyard did not add; take those out first"
 
     def _version(self) -> str | None:
         offered = [each["Version"] for each in self._service.call("DescribeVersions")["VersionInstanceSet"]]

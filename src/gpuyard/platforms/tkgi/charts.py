@@ -7,7 +7,7 @@ from typing import Any
 
 from gpuyard import __version__
 from gpuyard.catalog.files import data_table
-from gpuyard.common.errors import ConflictError
+from gpuyard.common.errors import ConflictError, RefusedError
 from gpuyard.common.json_types import Json
 from gpuyard.common.text import listed
 from gpuyard.common.versions import parse_version
@@ -179,7 +179,11 @@ def _licence(tkgi: Tkgi, namespace: str) -> Json | None:
 
 
 def _own_values(spec: ClusterSpec, tkgi: Tkgi) -> Json:
-    repository, _, tag = required(tkgi.agent_image).rpartition(":")
+    if not tkgi.agent_image:
+        raise RefusedError(
+            "gpuyard's chart needs an image; run `gpuyard up`, or set agent_image under [tkgi]"
+        )
+    repository, _, tag = tkgi.agent_image.rpartition(":")
     return {
         "image": {"repository": repository, "tag": tag},
         "kubeletDir": KUBELET_DIR,

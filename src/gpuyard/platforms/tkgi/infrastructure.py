@@ -47,6 +47,11 @@ class TkgiInfrastructure(ManagedCluster):
         """Only `up` and `down` need to know, and each look at TKGI is slow."""
         return self.request.is_whole_cluster and not self.spec.imported
 
+    @property
+    def has_system_pool(self) -> bool:
+        """TKGI demands a pool without taints, which serves as well."""
+        return False
+
     def missing_programs(self) -> Iterator[str]:
         for program in ("tkgi", "kubectl", *["helm"] * (self._tkgi.chart == "gpu-operator")):
             try:
@@ -61,7 +66,7 @@ class TkgiInfrastructure(ManagedCluster):
             except (yaml.YAMLError, KeyError, TypeError):
                 context = None
             if context != self.spec.name:
-                yield f"the current context of {given} is not {self.spec.name}; switch to it, or give no kubeconfig"
+                yield f"the current context of {given} is not {self.spec.name}; switch to that one"
 
     def removal_obstacles(self) -> Iterator[str]:
         if not (self._live and self.is_own):

@@ -149,7 +149,7 @@ def _chart_rules(spec: ClusterSpec, tkgi: Tkgi) -> Iterator[Problem]:
     if tkgi.chart == "gpuyard":
         if not tkgi.agent_image:
             yield Problem(
-                ("tkgi", "agent_image"), "is missing; build gpuyard's Containerfile, and push the image"
+                ("tkgi", "agent_image"), "is missing, so only `up` can install the chart", is_warning=True
             )
         yield from pattern_rule(
             ("tkgi", "agent_image"), tkgi.agent_image, r"[\w.:/-]+:\w[\w.-]*", "repository:tag"

@@ -123,8 +123,8 @@ class OpenStackInfrastructure(VirtualMachines):
         ]
         if not fitting:
             raise RefusedError(
-                f"no flavor without a GPU has {_SYSTEM_CPUS} CPUs, {_SYSTEM_MEMORY_MIB >> 10} GiB and a disk of "
-                f"{_SYSTEM_DISK_GB} GiB for the control plane; add a pool {SYSTEM_POOL} that names one"
+                f"no flavor without a GPU has {_SYSTEM_CPUS} CPUs, {_SYSTEM_MEMORY_MIB >> 10} GiB and "
+                f"{_SYSTEM_DISK_GB} GiB of disk for the control plane; add a pool {SYSTEM_POOL} that names one"
             )
         smallest = min(fitting, key=lambda each: (each.ram, each.vcpus, each.disk, each.name))
         return Pool(nodes=1, machine=smallest.name, image=self._vm_pools[0].image)

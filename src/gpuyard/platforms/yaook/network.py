@@ -101,7 +101,7 @@ class Network:
     def security_group(self, sources: Sequence[str], ports: Sequence[int]) -> Resource:
         """Describe a group that admits its own members, and the sources to these ports."""
         group = self._resource("security_group", dict)
-        wanted = {"its members to all": {}} | {
+        wanted: dict[str, Json] = {"its members to all": {}} | {
             f"{source} to {port}": {"remote_ip_prefix": source, "protocol": "tcp"}
             | dict.fromkeys(("port_range_min", "port_range_max"), port)
             for source in sources

@@ -1,4 +1,3 @@
-{{- if .Values.program }}
 {{- $name := .Release.Name }}
 {{- $user := dict "runAsNonRoot" true "runAsUser" 65532 "runAsGroup" 65532 "fsGroup" 65532 "seccompProfile" (dict "type" "RuntimeDefault") }}
 {{- $limits := dict "allowPrivilegeEscalation" false "readOnlyRootFilesystem" true "capabilities" (dict "drop" (list "ALL")) }}
@@ -32,7 +31,7 @@ spec:
       labels: {app.kubernetes.io/instance: {{ $name }}, app.kubernetes.io/component: store}
     spec:
       automountServiceAccountToken: false
-      nodeSelector: {{ toJson .Values.storeNodes }}
+      nodeSelector: {{ toJson .Values.nodeSelector }}
       tolerations: {{ toJson .Values.tolerations }}
       securityContext: {{ toJson $user }}
       terminationGracePeriodSeconds: 1
@@ -60,7 +59,7 @@ spec:
     spec:
       automountServiceAccountToken: false
       hostNetwork: true
-      nodeSelector: {{ toJson .Values.relayNodes }}
+      nodeSelector: {{ toJson .Values.nodeSelector }}
       tolerations: [{operator: Exists}]
       securityContext: {{ toJson $user }}
       terminationGracePeriodSeconds: 1
@@ -72,4 +71,3 @@ spec:
           resources: {requests: {cpu: 1m, memory: 16Mi}}
           securityContext: {{ toJson $limits }}
           terminationMessagePolicy: FallbackToLogsOnError
-{{- end }}

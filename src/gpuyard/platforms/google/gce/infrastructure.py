@@ -63,7 +63,7 @@ class GceInfrastructure(VirtualMachines):
     def missing_programs(self) -> Iterator[str]:
         yield from super().missing_programs()
         if not (self._is_internal or self.spec.ssh.config or which("gcloud")):
-            yield "gcloud is not on PATH, and SSH to the instances goes through its tunnel; install Google's CLI"
+            yield "gcloud is not on PATH, and SSH to the VMs needs its tunnel; install Google's CLI"
 
     def obstacles(self) -> Iterator[str]:
         if self.request.is_whole_cluster:

@@ -68,7 +68,7 @@ class Cluster:
                 raise ServiceError("the node pool is gone; run apply again")
             if "ERROR" in pool["status"]:
                 raise ServiceError(
-                    f"GKE reports: {trouble_of(pool)}; fix the cause, then delete the pool or give it a new name"
+                    f"GKE reports: {trouble_of(pool)}; fix the cause, then delete or rename the pool"
                 )
             return None if pool["status"] == "RUNNING" else str(pool["status"].lower())
 

@@ -10,7 +10,7 @@ from functools import cached_property, partial
 from gpuyard.common.errors import NotFoundError, RefusedError
 from gpuyard.common.json_types import Json
 from gpuyard.common.text import listed
-from gpuyard.platforms.differences import differences
+from gpuyard.platforms.differences import Settings, differences
 from gpuyard.platforms.errors import AbsentError, ExistsError, NoAnswerError, ServiceError
 from gpuyard.platforms.google import token
 from gpuyard.platforms.google.gke.cluster import Cluster, trouble_of
@@ -74,7 +74,7 @@ class GkeInfrastructure(ManagedCluster):
                 f"there is no cluster {self.place}; check the keys under [gke], or let `up` make it"
             )
         elif self.spec.imported:
-            yield f"there is no cluster {self.place}, from which pools were imported; check the keys under [gke]"
+            yield f"there is no cluster {self.place}, with the imported pools; check the keys under [gke]"
         else:
             check_project(self._cluster.compute, self.spec.name)
             yield from self._network.obstacles([self._region])
@@ -87,12 +87,12 @@ class GkeInfrastructure(ManagedCluster):
             and not each.get("autoscaling", {}).get("autoprovisioned")
         ]
         if others:
-            yield f"the cluster has {listed(others)}, which gpuyard did not make; delete those node pools first"
+            yield f"the cluster has {listed(others)}, which gpuyard did not make; delete those pools first"
 
     def pool_request(self) -> PlanRequest:
         if not self.is_own:
             return self.request
-        live = next(
+        live: Json = next(
             (each for each in (self._live or {}).get("nodePools", ()) if each["name"] == SYSTEM_POOL), {}
         )
         # It stays in its zone when the other pools move, since the queue's disk is there.
@@ -104,7 +104,7 @@ class GkeInfrastructure(ManagedCluster):
     def resources(self) -> list[Resource]:
         if not self.is_own:
             return []
-        settings = {
+        settings: Settings = {
             "gke.location": self._gke.location,
             "gke.network": self._network.name,
             "gke.allowed_sources": self._gke.allowed_sources,
