@@ -98,7 +98,8 @@ GCE = (
         FOR_UP: "gce.allowed_sources",
         "says where the project is": "gce.project gce.compute_endpoint",
         "has one valid value": f"{A}use {A}hosts",
-        "goes into hosts.toml, whose own plan compares it": f"{A}driver. {A}runtime. {A}agent. {A}mig.",
+        "goes into hosts.toml, whose own plan compares it": f"{A}driver. {A}runtime. {A}agent. {A}mig. "
+        f"{A}labels {A}taints",
     },
 )
 TKE_VALUES = in_pool(
@@ -219,7 +220,7 @@ YAOOK = (
         "yaook.guest.licence_token": "t.tok",
     },
     {
-        FOR_UP: "yaook.allowed_sources yaook.external_network",
+        FOR_UP: f"yaook.allowed_sources yaook.external_network {A}labels {A}taints",
         "says where the cloud or a file is": "yaook.cloud yaook.config yaook.nova",
         "must agree with vgpu.types, which is compared": f"{A}gpu {A}gpus_per_node",
         "is for Nova's own settings, which `render` writes": f"yaook.release {A}hosts {A}vgpu.placement",

@@ -11,8 +11,8 @@ from contextlib import suppress
 from http.client import HTTPConnection
 
 import pytest
-from gpuyard.bundle.oci import MANIFEST_TYPE, Image, Layer, add_bytes, write_image
 
+from gpuyard.bundle.oci import MANIFEST_TYPE, Image, Layer, add_bytes, write_image
 from gpuyard.deploy import image_server
 from gpuyard.deploy.image_store import store_program
 from tests.support.waiting import until

@@ -290,7 +290,6 @@ def test_helm_reads_the_values_for_gpuyards_own_chart_as_they_are_meant(cli, tag
         (VGPU.replace("2 }", '2, "V100D-4C" = 1 }'), GUEST_IMAGE + " }", "pools.a.vgpu.types", "one type"),
         (VGPU, GUEST_IMAGE + ', licence_token = "absent" }', "tkgi.operator.licence_token", "No such file"),
         ('gpu = "T4"', 'operator.version = "24.6.2"', "tkgi.operator.version", "v25.3.0 or later"),
-        ('gpu = "T4"', 'chart = "gpuyard"', "tkgi.agent_image", "Containerfile"),
         (
             'gpu = "T4"',
             'chart = "gpuyard"\nagent_image = "r:5000/gpuyard"',

@@ -4,6 +4,7 @@ import http.client
 import json
 import os
 import re
+import shutil
 import sys
 import tomllib
 from collections import Counter
@@ -60,12 +61,17 @@ def cluster(monkeypatch):
         def plan_removal(self):
             return []
 
+    def bring_up(spec, *_):
+        seen.specs.append(spec)
+        Path(spec.kubernetes.kubeconfig).touch()
+
     nothing = SimpleNamespace(helm=Path, fetch=lambda *_: None)
     monkeypatch.setattr(platform_cluster.ClusterSteps, "_bundle", nothing)
     monkeypatch.setattr(managed, "ManagedQueue", Queue)
-    monkeypatch.setattr(host_cluster, "bring_up", lambda spec, *_: seen.specs.append(spec))
+    monkeypatch.setattr(host_cluster, "bring_up", bring_up)
+    monkeypatch.setattr(platform_cluster.VirtualMachineSteps, "removal", lambda _: None)
     monkeypatch.setattr(SshTransport, "run", lambda *_: "")
-    monkeypatch.setattr("gpuyard.kube.drain.Nodes", lambda _: SimpleNamespace(names=[]))
+    monkeypatch.setattr("gpuyard.kube.drain.Nodes", lambda _: SimpleNamespace(names=[], find=lambda *_: None))
     return seen
 
 
@@ -79,7 +85,9 @@ def empty(cli, serve, cluster, tmp_path, monkeypatch):
             service = serve(GoogleProject)
             monkeypatch.setenv("GOOGLE_APPLICATION_CREDENTIALS", str(accounts.google_key(tmp_path, service)))
             (tmp_path / "gcloud").touch(0o755)
-            monkeypatch.setenv("PATH", f"{tmp_path}:{os.defpath}")
+            for program in ("ssh", "ssh-keygen"):
+                (tmp_path / program).symlink_to(shutil.which(program))
+            monkeypatch.setenv("PATH", str(tmp_path))
         elif platform == "tke":
             from tests.platforms.services.tencent_account import TencentAccount
 
@@ -171,6 +179,7 @@ def test_tkgi_resumes_after_each_call_that_is_cut_off(cli, cluster, tkgi, fault)
     assert (tkgi["cluster"], tkgi["profiles"], len(cluster.specs)) == (None, {}, 1)
 
 
+@pytest.mark.slow
 def test_a_new_gke_cluster_has_private_nodes_and_a_kubeconfig_that_needs_no_gcloud(cli, empty):
     google = empty("gke", {"gke.allowed_sources": ["198.51.100.0/24"]})
     said = cli.succeeds("up", "--yes").stdout

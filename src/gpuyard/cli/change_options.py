@@ -5,12 +5,27 @@ from dataclasses import dataclass
 from functools import wraps
 from inspect import Signature, signature
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from gpuyard.cli.console import AsJson
 from gpuyard.cli.host_options import DEFAULT_SPEC, OnlyHosts, OnlyPools, Parallel, SpecFile
+
+if TYPE_CHECKING:
+    from gpuyard.platforms.interface import Consent
+
+Shrink = Annotated[bool, typer.Option("--shrink", help="On a platform, take machines out of pools.")]
+Prune = Annotated[
+    bool, typer.Option("--prune", help="On a platform, delete pools that the spec no longer has.")
+]
+Reinstall = Annotated[
+    bool, typer.Option("--reinstall", help="On a platform, wipe machines that exist, or downgrade a chart.")
+]
+ComputeHosts = Annotated[
+    Path | None,
+    typer.Option(metavar="DIR", help="On OpenStack, read the compute hosts from DIR/HOST.tar.gz."),
+]
 
 
 @dataclass(frozen=True)
@@ -42,6 +57,17 @@ class ChangeOptions:
     ] = None
     parallel: Parallel = 32
     as_json: AsJson = False
+
+
+def consents_for(
+    platform: str, shrink: bool, prune: bool, reinstall: bool, snapshots: Path | None
+) -> list["Consent"]:
+    """List the flags that were given. On hosts, refuse them and `--snapshots`."""
+    flags: dict[Consent, bool] = {"shrink": shrink, "prune": prune, "reinstall": reinstall}
+    consents = [flag for flag in flags if flags[flag]]
+    if platform == "hosts" and (consents or snapshots):
+        raise typer.BadParameter(f'--{next(iter(consents), "snapshots")} is not for platform = "hosts"')
+    return consents
 
 
 def with_change_options(command: Callable[..., None], without: Collection[str] = ()) -> Callable[..., None]:

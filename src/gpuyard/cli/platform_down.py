@@ -105,7 +105,7 @@ class _Teardown:
         workloads, name = self._survey.workloads, self._survey.spec.name
         nodes = workloads.cluster_nodes()
         if isinstance(vms := self._infrastructure, VirtualMachines) and not nodes:
-            nodes = [Node(each.name) for each in vms.machines()]
+            nodes = [*map(Node, vms.key_tags)]
         workloads.refresh()
         if not any(map(workloads.knows, nodes)):
             if self._is_from_elsewhere and nodes:

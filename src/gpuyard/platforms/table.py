@@ -21,15 +21,17 @@ PLATFORMS = {"tkgi": "tkgi", "tke": "tke", "gke": "google.gke", "gce": "google.g
 _SHARED_KEYS = "gpu gpus_per_node use hosts nodes"
 # The other keys of a pool that each platform uses. A table's name stands for all of its keys.
 _POOL_KEYS = {
-    "hosts": "max_nodes kernel driver runtime agent mig partitions vgpu",
+    "hosts": "max_nodes kernel driver runtime agent mig partitions vgpu labels taints",
     "tkgi": "max_nodes zones cpus memory_gb disk_gb labels taints tkgi agent vgpu.types mig.profiles "
     "driver.branch driver.version driver.module driver.cuda driver.cudnn driver.source",
     "tke": "max_nodes machine image zones disk_gb spot labels taints tke mig.profiles "
     "driver.version driver.cuda driver.cudnn driver.url driver.source",
     "gke": "max_nodes machine image zones disk_gb spot reservation flex_start_hours "
     "labels taints gke mig.profiles",
-    "gce": "machine image zones disk_gb spot reservation flex_start_hours driver runtime agent mig",
-    "yaook": "machine image zones cpus memory_gb disk_gb vgpu.types vgpu.placement vgpu.manager_url",
+    "gce": "machine image zones disk_gb spot reservation flex_start_hours driver runtime agent mig "
+    "labels taints",
+    "yaook": "machine image zones cpus memory_gb disk_gb labels taints "
+    "vgpu.types vgpu.placement vgpu.manager_url",
 }
 
 

@@ -56,6 +56,7 @@ class Tencent(Service):
     def __init__(self, clock):
         super().__init__(clock)
         self.cluster = {"ClusterId": CLUSTER, "ClusterVersion": "1.30.0", "ClusterOs": "tlinux3.1x86_64"}
+        self.cluster["ClusterStatus"] = "Running"
         self.offers = [
             {"Driver": "470", "CUDA": "11.4.3", "CUDNN": "8.2.4"},
             {"Driver": "535.161.07", "CUDA": "12.2.2"},

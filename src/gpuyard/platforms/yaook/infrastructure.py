@@ -124,7 +124,7 @@ class OpenStackInfrastructure(VirtualMachines):
         if not fitting:
             raise RefusedError(
                 f"no flavor without a GPU has {_SYSTEM_CPUS} CPUs, {_SYSTEM_MEMORY_MIB >> 10} GiB and "
-                f"{_SYSTEM_DISK_GB} GiB of disk for the control plane; add a pool {SYSTEM_POOL} that names one"
+                f"{_SYSTEM_DISK_GB} GiB of disk for the control plane; name one in a pool {SYSTEM_POOL}"
             )
         smallest = min(fitting, key=lambda each: (each.ram, each.vcpus, each.disk, each.name))
         return Pool(nodes=1, machine=smallest.name, image=self._vm_pools[0].image)

@@ -95,7 +95,7 @@ def _pool_rules(spec: ClusterSpec, _: str, pool: Pool) -> Iterator[Problem]:
 
 
 def _host_rules(spec: ClusterSpec, pool: Pool) -> Iterator[Problem]:
-    keys = sorted(pool.model_fields_set & {"machine", "image", "zones", *_SIZES})
+    keys = sorted(pool.model_fields_set & {"machine", "image", "zones", "labels", "taints", *_SIZES})
     yield from unused_keys([(key,) for key in keys], "is for a pool of VMs, and this one lists hosts")
     kind, url = pools.gpu_kind(pool), pool.vgpu.manager_url
     if pool.use == "containers" and kind and kind.vendor != "nvidia":
