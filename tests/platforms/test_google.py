@@ -98,8 +98,9 @@ def test_a_node_pools_life(cli, google):
     assert outcomes["small"].startswith("failed: GKE failed: GCE_STOCKOUT")
     assert "choose other zones" in outcomes["small"]
     assert outcomes["train"] == "skipped: an earlier change was not made"
-    assert "GKE reports: GCE_STOCKOUT" in cli.outcomes("--prune")["small"]
     google.out_of_stock = set()
+    assert cli.outcomes() == {"small": "held: it needs --reinstall", "train": "held: it needs --prune"}
+    assert cli.outcomes("--reinstall")["small"] == "done"
     google.pools["default-pool"] = {
         **google.pools["general"],
         "name": "default-pool",

@@ -86,9 +86,9 @@ def test_one_mistake_is_one_problem(cli, old, new, key, words):
 
 
 def test_what_is_for_hosts_and_what_is_for_platforms(cli, monkeypatch):
-    cli.use('name = "a"\n[pools.a]\nhosts = "h"\nlabels.a = "b"')
-    cli.has_error("pools.a.labels", "no effect on hosts")
-    cli.edit('labels.a = "b"', "")
+    cli.use('name = "a"\n[pools.a]\nhosts = "h"\nspot = true')
+    cli.has_error("pools.a.spot", "no effect on hosts")
+    cli.edit("spot = true", "")
     cli.fails("render", saying="no files to render")
     assert cli("apply", "--prune").returncode == 2
     cli.example("gke")

@@ -130,7 +130,7 @@ class ManagedSteps(ClusterSteps):
             title = "Update the queue" if self.record.exists() else "Start the queue, and connect you to it"
             plan.add(Change(spec.name, title, lambda: install(leaving), details=steps, stage="cluster"))
         if pruning:
-            plan.after_removals = lambda: install({})
+            plan.after_removals = lambda is_all_done: install({} if is_all_done else leaving)
 
     def removal(self) -> Change | None:
         queue = self._queue(self._spec, {})
@@ -163,7 +163,7 @@ class VirtualMachineSteps(ClusterSteps):
             plan.notes.append(
                 f"for the VMs as hosts, and the queue, see `gpuyard plan {self.record.spec_file}`"
             )
-        plan.after_removals = lambda: self._bring_up(is_agreed=self._has_run)
+        plan.after_removals = lambda _: self._bring_up(is_agreed=self._has_run)
 
     def finish(self) -> None:
         if not self._has_run:

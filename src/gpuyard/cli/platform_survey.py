@@ -123,12 +123,16 @@ class Survey:
                 else "no queue runs here, so apply can't wait for jobs; set GPUYARD_SERVER, or give a "
                 "kubeconfig"
             )
-        for resource in self.infrastructure.resources():
+        resources = self.infrastructure.resources()
+        unwanted = [each for each in reversed(resources) if not each.is_wanted]
+        for resource in (*(each for each in resources if each.is_wanted), *unwanted):
             with plan.catching_refusal(resource.name):
                 plan.add(resource.change())
         if self.has_queue:
             with plan.catching_refusal("the queue"):
                 self.steps.add_to(plan, self.request.spec)
+        elif plan.changes and self.infrastructure.is_own:
+            plan.notes.append("only `up`, or `apply` where `up` has run, also starts or updates the queue")
         plan.sort()
         return plan
 

@@ -59,10 +59,11 @@ class Applier:
             with self._failing(*batch):
                 self._run_batch(self._open(batch))
         has_removed = any(changes[number].stops and each.state == "done" for number, each in outcomes.items())
+        is_all_done = all(each.state == "done" for each in outcomes.values())
         if has_removed and self._plan.after_removals:
-            self._plan.after_removals()
+            self._plan.after_removals(is_all_done)
         is_partial = self._plan.is_partial or self._request.selected_pools
-        if not is_partial and all(each.state == "done" for each in outcomes.values()):
+        if is_all_done and not is_partial:
             try:
                 self._workloads.reopen()
             except GpuyardError as error:

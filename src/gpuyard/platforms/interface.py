@@ -126,8 +126,8 @@ class PlatformPlan:
     """Whether each change has to be finished before the next starts."""
     nodes: dict[str, Callable[[], Sequence[Node]]] = field(default_factory=dict)
     """For each pool, a function that lists the machines that it has by then."""
-    after_removals: Callable[[], object] | None = None
-    """Tells the cluster and the queue that machines have gone."""
+    after_removals: Callable[[bool], object] | None = None
+    """Tells the cluster and the queue that machines have gone. It is told whether all changes were made."""
     is_teardown: bool = False
     is_partial: bool = False
     """Whether it leaves out changes for which machines may have been drained."""

@@ -84,7 +84,8 @@ class VirtualMachines(Infrastructure):
         try:
             tag = self.ssh_key.tag
         except RefusedError as error:
-            yield str(error)
+            # A plan needs the key only for new VMs, and then says so itself.
+            yield from [str(error)] * self.request.is_whole_cluster
             return
         if other := next((name for name, each in self.key_tags.items() if each not in (None, tag)), None):
             yield f"{other} was made for another SSH user or key; name those under [ssh]"
