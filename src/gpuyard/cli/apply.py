@@ -1,40 +1,33 @@
 """`gpuyard apply` and `gpuyard undo`."""
 
 from functools import partial
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
-from gpuyard.cli.change_options import ChangeOptions, with_change_options
+from gpuyard.cli.change_options import (
+    ChangeOptions,
+    ComputeHosts,
+    Prune,
+    Reinstall,
+    Shrink,
+    consents_for,
+    with_change_options,
+)
 from gpuyard.cli.host_options import is_for_whole_cluster, load_spec
 from gpuyard.cli.plan_status import always_json
-from gpuyard.cli.platform_changes import Scope, apply_plan
 from gpuyard.common.environment import SNAPSHOT_VARIABLE, pretend_source
 from gpuyard.common.errors import RefusedError
-
-if TYPE_CHECKING:
-    from gpuyard.platforms.interface import Consent
 
 
 @always_json
 @with_change_options
 def apply(
     options: ChangeOptions,
-    shrink: Annotated[
-        bool, typer.Option("--shrink", help="On a platform, take machines out of pools.")
-    ] = False,
-    prune: Annotated[
-        bool, typer.Option("--prune", help="On a platform, delete pools that the spec no longer has.")
-    ] = False,
-    reinstall: Annotated[
-        bool,
-        typer.Option("--reinstall", help="On a platform, wipe machines that exist, or downgrade a chart."),
-    ] = False,
-    snapshots: Annotated[
-        Path | None,
-        typer.Option(metavar="DIR", help="On OpenStack, read the compute hosts from DIR/HOST.tar.gz."),
-    ] = None,
+    shrink: Shrink = False,
+    prune: Prune = False,
+    reinstall: Reinstall = False,
+    snapshots: ComputeHosts = None,
 ) -> None:
     """Show the plan, ask, and carry it out. Run it again after an interruption, and it goes on.
 
@@ -42,23 +35,13 @@ def apply(
     """
     refuse_pretend_hardware()
     spec = load_spec(options.spec_file)
-    flags: dict[Consent, bool] = {"shrink": shrink, "prune": prune, "reinstall": reinstall}
-    consents = [flag for flag in flags if flags[flag]]
+    consents = consents_for(spec.platform, shrink, prune, reinstall, snapshots)
     if spec.platform != "hosts":
-        scope = Scope(
-            options.pools,
-            options.hosts,
-            snapshots,
-            options.parallel,
-            options.kubeconfig,
-            options.wait,
-            options.at_once,
-            options.force,
-        )
-        apply_plan(spec, scope, consents, options.yes, options.as_json)
+        from gpuyard.cli.platform_changes import apply_plan
+        from gpuyard.cli.platform_survey import Survey
+
+        apply_plan(Survey(spec, options, snapshots), consents)
         return
-    if consents or snapshots:
-        raise typer.BadParameter(f'--{next(iter(consents), "snapshots")} is not for platform = "hosts"')
     if is_for_whole_cluster(spec, bool(options.pools or options.hosts)):
         from gpuyard.cli.host_cluster import bring_up
 

@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from gpuyard.cli.change_options import ChangeOptions
 from gpuyard.cli.console import AsJson, print_json
 from gpuyard.cli.host_options import (
     DEFAULT_SPEC,
@@ -18,7 +19,6 @@ from gpuyard.cli.host_options import (
     load_spec,
 )
 from gpuyard.cli.plan_status import DRIFT_STATUS, ExitCode, always_json
-from gpuyard.cli.platform_changes import Scope, show_plan
 from gpuyard.common.environment import pretend_source
 from gpuyard.common.errors import GpuyardError, RefusedError
 
@@ -44,8 +44,13 @@ def plan(
     if spec.platform != "hosts":
         if save:
             raise RefusedError('--save is for platform = "hosts"; `gpuyard snapshot` saves a host')
-        scope = Scope(pools, hosts, snapshots, parallel, None, _PLATFORM_WAIT_S)
-        if show_plan(spec, scope, as_json) and exit_code:
+        from gpuyard.cli.platform_changes import show_plan
+        from gpuyard.cli.platform_survey import Survey
+
+        options = ChangeOptions(
+            pools=pools, hosts=hosts, wait=_PLATFORM_WAIT_S, parallel=parallel, as_json=as_json
+        )
+        if show_plan(Survey(spec, options, snapshots)) and exit_code:
             raise typer.Exit(DRIFT_STATUS)
         return
     if is_for_whole_cluster(spec, bool(pools or hosts or snapshots or save or pretend_source())):

@@ -8,11 +8,18 @@ from typing import Annotated
 import typer
 
 from gpuyard.cli.apply import refuse_pretend_hardware
-from gpuyard.cli.change_options import ChangeOptions, with_change_options
+from gpuyard.cli.change_options import (
+    ChangeOptions,
+    ComputeHosts,
+    Prune,
+    Reinstall,
+    Shrink,
+    consents_for,
+    with_change_options,
+)
 from gpuyard.cli.host_options import load_spec
 from gpuyard.cli.plan_status import always_json
 from gpuyard.cli.spec import SshConfig
-from gpuyard.common.errors import RefusedError
 
 _BundleFile = Annotated[
     Path | None,
@@ -37,9 +44,14 @@ def up(
     ] = None,
     bundle: _BundleFile = None,
     ssh_config: SshConfig = None,
+    shrink: Shrink = False,
+    prune: Prune = False,
+    reinstall: Reinstall = False,
+    snapshots: ComputeHosts = None,
 ) -> None:
     """Make hosts a cluster that takes jobs: prepare them, form Kubernetes, start the queue, and log in to it.
 
+    On a platform, it first makes the network and the machines.
     It shows the plan and asks once. Run it again to go on after an interruption, or after changing the spec.
 
     Example: gpuyard up 'admin@gpu[01-16]'
@@ -49,8 +61,13 @@ def up(
     refuse_pretend_hardware()
     options = replace(options, spec_file=spec_for(words or [], ssh_config))
     spec = load_spec(options.spec_file)
+    consents = consents_for(spec.platform, shrink, prune, reinstall, snapshots)
     if spec.platform != "hosts":
-        raise RefusedError(f"on {spec.platform}, use `gpuyard apply`")
+        from gpuyard.cli.platform_changes import apply_plan
+        from gpuyard.cli.platform_survey import Survey
+
+        apply_plan(Survey(spec, options, snapshots, bundle, is_whole_cluster=True), consents)
+        return
     from gpuyard.cli.host_cluster import bring_up
 
     spec, save = completed_spec(options.spec_file, spec, bundle)
@@ -60,14 +77,18 @@ def up(
 @always_json
 @partial(with_change_options, without=(*_WHOLE_CLUSTER, "reboot", "boot_wait"))
 def down(options: ChangeOptions, bundle: _BundleFile = None) -> None:
-    """Take down the cluster that `up` made. The hosts keep their drivers, and `up` works on them again.
+    """Take down the cluster that `up` made. Hosts keep their drivers, and a platform's machines are deleted.
 
     Example: gpuyard down cluster.toml
     """
     refuse_pretend_hardware()
     spec = load_spec(options.spec_file)
     if spec.platform != "hosts":
-        raise RefusedError(f"on {spec.platform}, use `gpuyard apply --prune`")
+        from gpuyard.cli.platform_down import take_down_platform
+        from gpuyard.cli.platform_survey import Survey
+
+        take_down_platform(Survey(spec, options, None, bundle, is_whole_cluster=True))
+        return
     from gpuyard.cli.host_takedown import take_down
 
     take_down(spec, options, bundle)

@@ -74,6 +74,10 @@ class Nodes:
         with explained("list the nodes", _RIGHTS):
             self._at_start = {state.name: state for state in map(_state, self._client.list(Node))}
 
+    @property
+    def names(self) -> list[str]:
+        return list(self._at_start)
+
     def find(self, names: Sequence[str], boot_id: str | None) -> NodeState | None:
         """Find a host's node by its boot id, or else by name. Clouds name nodes as they like."""
         by_boot = [each for each in self._at_start.values() if boot_id and each.boot_id == boot_id]
@@ -99,6 +103,10 @@ class Nodes:
                 self._client.apply(
                     Node(metadata=ObjectMeta(name=name, uid=state.uid)), field_manager=_FIELD_MANAGER
                 )
+
+    def delete(self, name: str) -> None:
+        with explained(f"delete the node {name}", "it needs `delete` on nodes"):
+            self._client.delete(Node, name)
 
     def pods_to_evict(self, name: str) -> list[EvictablePod]:
         """List a node's running pods. As with `kubectl drain`, DaemonSets' and static pods are left out."""
