@@ -73,6 +73,10 @@ async def test_usage_is_exact_for_any_period_and_for_whole_hours_outlasts_the_re
     check(1)
     await tidy(queue.dispatcher, home, now)
     assert count(queue, "job") == 25
+    # An end that is reported after its day has been summed.
+    await run(queue, first + DAY_S, first + DAY_S + 9000, gpus=2)
+    runs.append((first + DAY_S, first + DAY_S + 9000))
+    check(1)
     with patch.object(retention, "_TASKS_AT_A_TIME", 2):
         for days in (38, 30):
             await queue.configure(keep_records_days=days)
@@ -81,7 +85,7 @@ async def test_usage_is_exact_for_any_period_and_for_whole_hours_outlasts_the_re
     assert [count(queue, table) for table in ("job", "task", "attempt", "launch", "shared_text")] == [0] * 5
     budget = sum(sum(days.values()) for days in queue.dispatcher._read_ledger().gpu_s_by_day.values())
     assert budget == pytest.approx(sum(2 * (end - start) for start, end in runs))
-    assert await queue.submit() == 26
+    assert await queue.submit() == 27
 
 
 @with_queue

@@ -139,15 +139,14 @@ class Store:
             alike[job.state, encode_progress(job), job.ended_at].append(job.id)
         ended = []
         for (state, progress, ended_at), ids in alike.items():
-            where, chosen = ("id = ANY(?)", ids) if len(ids) > 1 else ("id = ?", ids[0])
             if ended_at is None:
                 # To name `ended_at` would rewrite its indexes, even with the same value.
                 self._execute(
-                    f"UPDATE job SET state = ?, progress = ? WHERE {where}", state, progress, chosen
+                    "UPDATE job SET state = ?, progress = ? WHERE id = ANY(?)", state, progress, ids
                 )
             else:
-                statement = f"UPDATE job SET state = ?, progress = ?, ended_at = ? WHERE {where}"
-                self._execute(statement, state, progress, ended_at, chosen)
+                statement = "UPDATE job SET state = ?, progress = ?, ended_at = ? WHERE id = ANY(?)"
+                self._execute(statement, state, progress, ended_at, ids)
                 ended += ids
         if ended:
             self.launches.erase_environments(ended)

@@ -33,6 +33,7 @@ _DEFAULTS = {
 }
 _TYPES = {"INTEGER": "BIGINT", "REAL": "DOUBLE PRECISION", "TEXT": 'TEXT COLLATE "C"', "BLOB": "BYTEA"}
 _ROWS_AT_A_TIME = 2000
+_FOR_NUL = "\ufffd"
 
 
 class UnreachableError(StorageError):
@@ -82,7 +83,7 @@ def _definition(statement: str) -> str:
 def _adapted(value: object) -> object:
     """SQLite stores a boolean as a number. Text in PostgreSQL can't hold NUL."""
     if isinstance(value, str):
-        return value.replace("\0", "\ufffd")
+        return value.replace("\0", _FOR_NUL)
     if isinstance(value, list):
         return [_adapted(each) for each in value]
     return int(value) if isinstance(value, bool) else value
@@ -196,9 +197,14 @@ class PostgreSQL:
             yield from cursor.execute(f"SELECT * FROM {table}")
 
     def fill_table(self, table: str, rows: Iterable[Sequence[Any]]) -> None:
-        with self._reporting(), self._connection.cursor().copy(f"COPY {table} FROM STDIN") as copy:
-            for row in rows:
-                copy.write_row([*map(_adapted, row)])
+        # In parts, since a leader whose one statement takes long to arrive would look frozen.
+        remaining = iter(rows)
+        while part := list(itertools.islice(remaining, _ROWS_AT_A_TIME)):
+            with self._reporting(), self._connection.cursor().copy(f"COPY {table} FROM STDIN") as copy:
+                for row in part:
+                    copy.write_row(
+                        [each.replace("\0", _FOR_NUL) if type(each) is str else each for each in row]
+                    )
         self.execute(f"ANALYZE {table}")
 
     def empty_tables(self, tables: Sequence[str]) -> None:

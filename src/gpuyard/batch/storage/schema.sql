@@ -72,7 +72,7 @@ CREATE TABLE usage (
     PRIMARY KEY (hour, owner, project, queue)
 ) WITHOUT ROWID;
 
--- Sums of `usage`, from which a server learns the past year quickly.
+-- Sums of `usage`, for the days before the counter `summed_until_day`, so that years are quick to read.
 CREATE TABLE daily_usage (
     day INTEGER NOT NULL,
     owner TEXT NOT NULL,

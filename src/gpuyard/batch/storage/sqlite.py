@@ -20,8 +20,17 @@ sqlite3.register_adapter(list, json.dumps)
 
 
 @lru_cache(maxsize=1024)
-def _translated(statement: str) -> str:
-    return re.sub(r"= ANY\((\?\d*)\)", r"IN (SELECT value FROM json_each(\1))", statement)
+def _translated(statement: str, lists_as: str = r"IN (SELECT value FROM json_each(\1))") -> str:
+    return re.sub(r"= ANY\((\?\d*)\)", lists_as, statement)
+
+
+def _bound(statement: str, values: tuple[object, ...]) -> tuple[str, tuple[object, ...]]:
+    """Most lists have one value, and to compare with that is several times quicker than to unpack JSON."""
+    if all(len(each) == 1 for each in values if isinstance(each, list)):
+        return _translated(statement, r"= \1"), tuple(
+            each[0] if isinstance(each, list) else each for each in values
+        )
+    return _translated(statement), values
 
 
 def _unusable(error: sqlite3.Error) -> StorageError:
@@ -70,7 +79,9 @@ class SQLite:
 
     def execute(self, statement: str, *values: object) -> Sequence[Row]:
         try:
-            return self._connection.execute(_translated(statement), values).fetchall()
+            if "ANY(" in statement:
+                statement, values = _bound(statement, values)
+            return self._connection.execute(statement, values).fetchall()
         except sqlite3.Error as error:
             raise _unusable(error) from error
 

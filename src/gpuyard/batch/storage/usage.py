@@ -2,12 +2,12 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
 from gpuyard.batch.state.events import Usage
 from gpuyard.batch.storage.database import Database
 from gpuyard.batch.storage.encoding import decode_grants, decode_spec
+from gpuyard.batch.storage.engine import Row
 from gpuyard.jobs.types import WHOLE
 from gpuyard.scheduler.cluster import Account
 from gpuyard.scheduler.policy import DAY_S, HOUR_S
@@ -15,6 +15,17 @@ from gpuyard.scheduler.policy import DAY_S, HOUR_S
 _LONGEST, _SUMMED = "longest_attempt_s", "summed_until_day"
 # Fair share forgets by the hour, which matters little for what is older than this.
 _DAYS_BY_THE_HOUR = 7
+_ADD = (
+    "INSERT INTO {table} VALUES (?, ?, ?, ?, ?, ?, ?) ON CONFLICT ({unit}, owner, project, queue)"
+    " DO UPDATE SET tasks = {table}.tasks + excluded.tasks, gpu_s = {table}.gpu_s + excluded.gpu_s,"
+    " slot_s = {table}.slot_s + excluded.slot_s"
+)
+_SUMS = (
+    "SELECT owner, project, queue, sum(tasks), sum(gpu_s), sum(slot_s) FROM {table}"
+    " WHERE {unit} >= ? AND {unit} < ? GROUP BY owner, project, queue"
+)
+_HOURLY, _DAILY = {"table": "usage", "unit": "hour"}, {"table": "daily_usage", "unit": "day"}
+_ADD_HOURLY, _ADD_DAILY = _ADD.format(**_HOURLY), _ADD.format(**_DAILY)
 _ATTEMPTS = "SELECT started_at, attempt.ended_at, cause, grants, owner, request, spec FROM attempt"
 
 
@@ -29,13 +40,15 @@ class UsageTotals:
         if (ran_s := usage.time - started_at) > HOUR_S:
             self._database.raise_counter(_LONGEST, math.ceil(ran_s))
 
-    def _add(self, rows: Iterable[tuple[int, str, str, str, int, float, float]]) -> None:
-        self._database.execute_many(
-            "INSERT INTO usage VALUES (?, ?, ?, ?, ?, ?, ?) ON CONFLICT (hour, owner, project, queue)"
-            " DO UPDATE SET tasks = usage.tasks + excluded.tasks, gpu_s = usage.gpu_s + excluded.gpu_s,"
-            " slot_s = usage.slot_s + excluded.slot_s",
-            rows,
-        )
+    def _add(self, rows: list[tuple[int, str, str, str, int, float, float]]) -> None:
+        self._database.execute_many(_ADD_HOURLY, rows)
+        if late := [(hour // 24, *rest) for hour, *rest in rows if hour // 24 < self._summed_until]:
+            self._database.execute_many(_ADD_DAILY, late)
+
+    @cached_property
+    def _summed_until(self) -> int:
+        """Kept in memory, since every end of a task asks."""
+        return self._database.counter(_SUMMED)
 
     def since(self, since: float) -> list[Usage]:
         """By the day as far as days have been summed, and then by the hour."""
@@ -56,6 +69,7 @@ class UsageTotals:
             *(first * 24, last * 24),
         )
         self._database.raise_counter(_SUMMED, last)
+        vars(self).pop("_summed_until", None)
 
     def between(self, since: float, until: float) -> list[Usage]:
         """Amounts that add up to what ended attempts used in the period. A task counts where it ended.
@@ -64,12 +78,7 @@ class UsageTotals:
         hours, and the attempts that cross the edges of those are put right one by one.
         """
         first, last = math.ceil(since / HOUR_S) * HOUR_S, until // HOUR_S * HOUR_S
-        sums = self._execute(
-            "SELECT owner, project, queue, sum(tasks), sum(gpu_s), sum(slot_s) FROM usage"
-            " WHERE hour >= ? AND hour < ? GROUP BY owner, project, queue",
-            *(int(first // HOUR_S), int(last // HOUR_S)),
-        )
-        parts = [Usage(since, Account(*row[:3]), *row[3:]) for row in sums]
+        parts = [Usage(since, Account(*row[:3]), *row[3:]) for row in self._sums(first, last)]
         reach_s = max(HOUR_S, self._database.counter(_LONGEST))
         query = (
             f"{_ATTEMPTS} INDEXED BY attempt_by_end CROSS JOIN job ON id = attempt.job"
@@ -88,6 +97,19 @@ class UsageTotals:
             parts.append(Usage(since, decode_spec(*spec).account, tasks, gpus * seconds, slots * seconds))
         return parts
 
+    def _sums(self, since: float, until: float) -> list[Row]:
+        """Of whole hours. The days among them that have been summed come from `daily_usage`."""
+        first, last = int(since // HOUR_S), int(until // HOUR_S)
+        first_day, last_day = math.ceil(first / 24), min(last // 24, self._database.counter(_SUMMED))
+        ranges = [(_HOURLY, first, last)]
+        if first_day < last_day:
+            ranges = [
+                (_HOURLY, first, first_day * 24),
+                (_DAILY, first_day, last_day),
+                (_HOURLY, last_day * 24, last),
+            ]
+        return [row for names, *limits in ranges for row in self._execute(_SUMS.format(**names), *limits)]
+
     def spread(self, where: str, *values: object) -> None:
         """Charge these attempts to the hours in which they ran, before their records are deleted."""
         changes = defaultdict[tuple[int, Account], list[float]](lambda: [0, 0])
@@ -99,7 +121,9 @@ class UsageTotals:
                 for column, amount in enumerate(_amounts(grants_text, cause)):
                     changes[hour, account][column] += amount * seconds
                     changes[last, account][column] -= amount * seconds
-        self._add((hour, *account, 0, gpu_s, slot_s) for (hour, account), (gpu_s, slot_s) in changes.items())
+        self._add(
+            [(hour, *account, 0, gpu_s, slot_s) for (hour, account), (gpu_s, slot_s) in changes.items()]
+        )
 
 
 @lru_cache(maxsize=4096)
