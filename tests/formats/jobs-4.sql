@@ -44,10 +44,26 @@ CREATE TABLE daily_usage (
     slot_s REAL NOT NULL,
     PRIMARY KEY (day, owner, project, queue)
 ) WITHOUT ROWID;
+CREATE TABLE file_copy (
+    entry TEXT PRIMARY KEY,
+    home TEXT NOT NULL,
+    files TEXT NOT NULL,
+    owner TEXT,
+    used_at REAL NOT NULL
+);
+CREATE TABLE file_part (
+    entry TEXT NOT NULL,
+    file TEXT NOT NULL,
+    position INTEGER NOT NULL,
+    data BLOB NOT NULL,
+    PRIMARY KEY (entry, file, position)
+);
 CREATE TABLE gpu_use (
     hour INTEGER NOT NULL,
     owner TEXT NOT NULL,
     project TEXT NOT NULL,
+    first_at REAL NOT NULL,
+    last_at REAL NOT NULL,
     held_s REAL NOT NULL,
     measured_s REAL NOT NULL,
     busy_s REAL NOT NULL,
@@ -87,6 +103,7 @@ CREATE TABLE node_state (
     time REAL NOT NULL,
     gpu TEXT
 );
+CREATE TABLE repair (id INTEGER PRIMARY KEY, state TEXT NOT NULL);
 CREATE TABLE reservation (
     id INTEGER PRIMARY KEY, nodes TEXT NOT NULL, starts_at REAL NOT NULL, ends_at REAL NOT NULL, users TEXT NOT NULL,
     projects TEXT NOT NULL, reason TEXT NOT NULL, manager TEXT NOT NULL
@@ -128,4 +145,5 @@ CREATE INDEX job_by_owner ON job (owner, id);
 CREATE INDEX job_by_name ON job (name, id);
 CREATE INDEX job_by_end ON job (ended_at) WHERE ended_at IS NOT NULL;
 CREATE INDEX attempt_by_end ON attempt (ended_at, started_at);
+CREATE INDEX file_copy_by_owner ON file_copy (owner) WHERE owner IS NOT NULL;
 COMMIT;

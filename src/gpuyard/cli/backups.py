@@ -11,12 +11,14 @@ import typer
 from gpuyard.cli.connect import logged_in_cluster
 from gpuyard.cli.console import say
 from gpuyard.cli.server import database_url
-from gpuyard.common.errors import RefusedError
+from gpuyard.common.errors import GpuyardError, RefusedError
 from gpuyard.common.files import replace_file
+from gpuyard.common.retry import Retrier
 from gpuyard.common.text import counted
 from gpuyard.jobs.home import Home
 
 _STREAM = Path("-")
+_RESTORE_S = 600
 
 
 def backup(file: Annotated[Path, typer.Argument(help="A new file, or - for standard output.")]) -> None:
@@ -58,11 +60,12 @@ def restore(
         ),
     ] = False,
 ) -> None:
-    """Put a backup in place of the job database when the server next starts. The old one is kept beside it.
+    """Put a backup in place of the job database at the next start, or on PostgreSQL now. The old one stays.
 
     Example: gpuyard restore jobs-monday.db
     """
     from gpuyard.batch.storage.backups import stage
+    from gpuyard.batch.storage.database import address_of
 
     if cluster := logged_in_cluster():
         from gpuyard.deploy import backups
@@ -71,15 +74,20 @@ def restore(
         return
     home = Home.find()
     home.prepare()
+    has_server = home.has_server()
     with tempfile.TemporaryDirectory(dir=home.path) as folder:
         (copy := Path(folder, "jobs.db")).touch(0o600)
         with copy.open("wb") as whole:
             shutil.copyfileobj(file, whole)
         held, config = stage(home, copy, keep_tokens)
-    say(
-        "the backup takes effect when the server next starts"
-        + (", so restart it now" if home.has_server() else "")
-    )
+    if has_server and address_of(home.database):
+        _await_restore(home)
+        say("the server has restored the backup")
+    else:
+        say(
+            "the backup takes effect when the server next starts"
+            + (", so restart it now" if has_server else "")
+        )
     if config is not None:
         _restore_config(home, config)
     if not keep_tokens:
@@ -109,6 +117,17 @@ def move_database(
     else:
         say(f"{url} has {counted(count, 'job')}, and this server uses it from now on")
         say(f"delete {moved_file(home)} once all is well, since it holds the environments of jobs")
+
+
+def _await_restore(home: Home) -> None:
+    from gpuyard.batch.storage.backups import refused_backup
+
+    if not Retrier(_RESTORE_S, longest_pause_s=0.5).until(lambda: not home.restored.exists()):
+        raise GpuyardError(f"the server has not taken {home.restored} yet; see its log")
+    if refused_backup(home).exists():
+        raise GpuyardError(
+            "the backup could not be restored, and the database is as before; see the server's log"
+        )
 
 
 def _restore_config(home: Home, config: bytes) -> None:

@@ -123,6 +123,8 @@ async def _serve(
     state = AppState(dispatcher, home, options.runner.snapshot, stop)
     app = AuthMiddleware(create_app(state), state, UserResolver(dispatcher, queue.reviewer))
     servers = HttpServers(RequestIdMiddleware(app) if leader else app, listeners)
+    if leader:
+        start_background(leader.await_restore(home))
     start_background(keep_house(dispatcher, home))
     start_background(BackupSchedule(home, lambda: dispatcher.config).follow())
     start_background(_refresh_nodes(dispatcher))

@@ -28,7 +28,7 @@ from gpuyard.server.runner_choice import RunnerOptions
 
 log = logging.getLogger(__name__)
 
-_POLL_S = 0.25
+_POLL_S, _RESTORE_POLL_S = 0.25, 1
 
 
 class _FencedSelector(selectors.DefaultSelector):
@@ -54,6 +54,13 @@ class Leader(NamedTuple):
 
     def new_loop(self) -> asyncio.AbstractEventLoop:
         return asyncio.SelectorEventLoop(_FencedSelector(self.leadership))
+
+    async def await_restore(self, home: Home) -> None:
+        """A restore can't wait for the next start, since that may be a standby's, in another home."""
+        while not home.restored.exists():
+            await asyncio.sleep(_RESTORE_POLL_S)
+        log.info("starting anew, to restore a backup")
+        os.execv(sys.executable, sys.orig_argv)
 
     def will_stop(self) -> None:
         self.leadership.engine.on_lost = _end

@@ -102,6 +102,7 @@ def stage(home: Home, copy: Path, keep_tokens: bool) -> Staged:
         if execute("SELECT 1 FROM sqlite_master WHERE name = 'backup_file'"):
             files = {row["name"]: row["data"] for row in execute("SELECT * FROM backup_file")}
             execute("DROP TABLE backup_file")
+    refused_backup(home).unlink(missing_ok=True)
     copy.replace(home.restored)
     return Staged(len(jobs), files.get("config.toml"))
 
@@ -123,12 +124,21 @@ def restore_file(home: Home) -> None:
 
 def restore_rows(home: Home, database: Database) -> None:
     """Put a staged backup's rows in the place of PostgreSQL's. The caller must be the leader."""
-    _merge(home, _PresentRecords.read(database))
-    _copy_rows(database, aside := _aside(home))
-    with closing(Database(home.restored)) as restored, database.transaction():
-        database.replace_with(restored)
+    try:
+        _merge(home, _PresentRecords.read(database))
+        _copy_rows(database, aside := _aside(home))
+        with closing(Database(home.restored)) as restored, database.transaction():
+            database.replace_with(restored)
+    except (StorageError, OSError):
+        # Or this server would take the lead from the others for ever, only to fail again.
+        home.restored.replace(refused_backup(home))
+        raise
     home.restored.unlink()
     log.info("the job database is restored; the earlier one is %s", aside)
+
+
+def refused_backup(home: Home) -> Path:
+    return Path(f"{home.restored}.failed")
 
 
 def _aside(home: Home) -> Path:
