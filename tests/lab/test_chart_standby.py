@@ -3,6 +3,7 @@
 import json
 import tempfile
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -53,8 +54,7 @@ def server_nodes(lab, selector="app.kubernetes.io/component=server"):
 
 
 def test_a_queue_moves_under_a_job_and_outlives_its_leaders_node(lab, up, database, monkeypatch):
-    plain, site = up.spec(), up.site()
-    site.has_agent = False
+    plain, site = up.spec(), replace(up.site(), has_agent=False)
     plain.queue.chart["server"]["nodeSelector"] = {"gpuyard.io/spec": "lab"}
     spec = plain.model_copy(update={"queue": plain.queue.model_copy(update={"database": database.new_url()})})
     queue.install(plain, site, print)
