@@ -1,4 +1,4 @@
-"""`up` moves a running queue to PostgreSQL, and the chart's standby takes over from a node that is cut off."""
+"""`up` moves a running queue to PostgreSQL, and its standby takes over from a node that is cut off."""
 
 import json
 import tempfile
