@@ -13,8 +13,10 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import expect
 
-from gpuyard.batch.storage.database import Database
+from gpuyard.batch.state.events import Usage
+from gpuyard.batch.storage.jobs import Store
 from gpuyard.client.connection import stop_server
+from gpuyard.scheduler.cluster import Account
 from tests.dashboard.browser import chromium
 from tests.dashboard.made_up import MadeUpCluster
 from tests.dashboard.workstation import CONFIG, GPUS, MARKUP, Workstation, utilization
@@ -409,11 +411,12 @@ def test_a_manager_drains_a_gpu_and_a_node_from_its_page_also_on_a_phone(page, s
 
 
 def test_usage_for_a_month_is_the_same_on_the_page_and_in_the_shell(page, station):
-    with closing(Database(station.home.database)) as database:
+    with closing(Store(station.home.database)) as store, store.transaction():
         # Two hours late in February, and one early in March.
         hour = datetime(2024, 3, 1).timestamp() // 3600
-        rows = [(hour - 3, 7200), (hour - 2, 3600), (hour + 1, 36000)]
-        database.execute_many("INSERT INTO usage VALUES (?, 'user1', '', 'all.q', 1, ?, 0)", rows)
+        for hours, gpu_s in ((-3, 7200), (-2, 3600), (1, 36000)):
+            ended_at = (hour + hours) * 3600
+            store.usage.charge(Usage(ended_at, Account("user1", "", "all.q"), 1, gpu_s, 0), ended_at)
     go(page, "#/usage?from=2024-02-01&to=2024-02-29")
     expect(page.locator(".heading .dim")).to_have_text("3 GPU-hours")
     page.get_by_label("To").fill("2024-03-01")

@@ -27,8 +27,10 @@ def back_up(objects: Objects, path: Path | None) -> None:
 def restore(objects: Objects, source: IO[bytes], keep_tokens: bool, say: Callable[[str], None]) -> None:
     options = ["--keep-tokens"] if keep_tokens else []
     _, messages = objects.run_in_server("restore", *options, "-", source=source)
-    # The first asks for the restart.
-    for message in (*messages[1:], "restarting the server on the backup"):
+    # A server on PostgreSQL has restored it by itself. Otherwise the first message asks for the restart.
+    needs_restart = not objects.uses_postgresql()
+    for message in (*messages[1:], "restarting the server on the backup") if needs_restart else messages:
         say(message)
-    objects.restart_server()
+    if needs_restart:
+        objects.restart_server()
     wait_for(objects.server_obstacle, say)

@@ -125,11 +125,17 @@ class Objects:
 
     def server_pod(self) -> str | None:
         """The pod that the Service leads to. A standby is ready too."""
-        selector = (self._get(Service, SERVER) or {}).get("spec", {}).get("selector", {})
+        selector = self._selector()
         serving = (
             each for each in self._pods("server") if selector.items() <= each["metadata"]["labels"].items()
         )
         return next((each["metadata"]["name"] for each in serving if _is_ready(each)), None)
+
+    def uses_postgresql(self) -> bool:
+        return "gpuyard.io/leader" in self._selector()
+
+    def _selector(self) -> Json:
+        return dict((self._get(Service, SERVER) or {}).get("spec", {}).get("selector", {}))
 
     def database_password(self) -> str | None:
         stored = (self._get(Secret, DATABASE_SECRET) or {}).get("data", {}).get("password")
