@@ -23,6 +23,7 @@ def upstream(monkeypatch):
     base = served.publish_image("library/python", "3")
     monkeypatch.setattr(product, "BASE_IMAGE", f"docker.io/library/python:3@{base}")
     monkeypatch.setattr(own_images, "_write_dependencies", _no_dependencies)
+    monkeypatch.setattr(own_images, "_environment_with_gpuyard", lambda: [("opt/gpuyard/bin/gpuyard", b"")])
     contents = product.UpstreamBundle(Mirrors(), None).contents
     for key, checksums in served.publish_programs(contents).items():
         monkeypatch.setitem(product.RELEASES, key, product.RELEASES[key] | checksums)
@@ -34,7 +35,7 @@ def upstream(monkeypatch):
 
 
 def _no_dependencies(architecture, path):
-    """test_own_images.py has pip fetch the real ones."""
+    """The real image is slow to build, and the tests in lab and cluster run it."""
     with writing_layer(path) as layer:
         add_bytes(layer, "dependencies", architecture.encode())
 

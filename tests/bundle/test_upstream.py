@@ -5,6 +5,7 @@ import subprocess
 
 import pytest
 
+from gpuyard.bundle import download
 from gpuyard.bundle.contents import PROGRAMS
 from gpuyard.bundle.download import SHA256
 from gpuyard.bundle.registry import Reference
@@ -132,3 +133,11 @@ def test_an_image_gets_the_name_that_containerd_looks_for(typed, name):
 def test_what_is_no_name_of_an_image_is_refused(typed):
     with pytest.raises(GpuyardError, match="is not the name of an image"):
         Reference.parse(typed)
+
+
+@pytest.mark.parametrize("proxy", ["ftp://127.0.0.1:1", "http://127.0.0.1:port"])
+def test_a_proxy_that_cant_be_used_is_named(from_upstream, monkeypatch, proxy):
+    monkeypatch.setattr(download, "_client", download._client.__wrapped__)
+    monkeypatch.setenv("all_proxy", proxy)
+    with pytest.raises(GpuyardError, match="ALL_PROXY can't be used"):
+        from_upstream().helm()

@@ -18,11 +18,12 @@ from tests.tools.table import CLUSTER_HOST, CONDA, missing_root
 PROGRAMS = ("/usr/include/stdio.h", "gcc", "ip", "ssh", "ssh-keygen", "systemd-nspawn")
 
 _NETWORK = "10.77.0"
-# It holds the network, and ends with its cgroup.
+# It holds the network, and ends with its cgroup. No DNS server is there, and each query is told so at once.
 _SWITCH = f"""
 while read -r cgroup; do echo $$ > "$cgroup/cgroup.procs"; done < "$0/cgroups"
 exec unshare --net sh -ec 'ip link set lo up; ip link add room address 02:00:00:00:00:01 type bridge
-ip address add {_NETWORK}.1/24 dev room; ip link set room up; exec sleep infinity'
+ip address add {_NETWORK}.1/24 dev room; ip link set room up
+echo 0 > /proc/sys/net/ipv4/icmp_ratelimit; exec sleep infinity'
 """
 
 

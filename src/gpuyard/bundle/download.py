@@ -12,6 +12,7 @@ import httpx2
 from gpuyard.bundle.cache import cached
 from gpuyard.common.errors import GpuyardError
 from gpuyard.common.text import redacted
+from gpuyard.remote.parallel import check_interrupt
 
 SHA256 = re.compile(r"[0-9a-f]{64}")
 
@@ -36,7 +37,12 @@ class _BrokenTransferError(GpuyardError):
 
 @cache
 def _client() -> httpx2.Client:
-    return httpx2.Client(follow_redirects=True, timeout=_TIMEOUT_S)
+    try:
+        return httpx2.Client(follow_redirects=True, timeout=_TIMEOUT_S)
+    except (ImportError, ValueError, httpx2.InvalidURL) as error:
+        raise GpuyardError(
+            "the proxy in HTTPS_PROXY, HTTP_PROXY or ALL_PROXY can't be used; give an http:// one, or unset it"
+        ) from error
 
 
 @contextmanager
@@ -89,6 +95,7 @@ def _download(url: str, sha256: str, headers: Mapping[str, str] | None, path: Pa
     digest = hashlib.sha256()
     with _response(url, headers) as response, path.open("wb") as file:
         for chunk in response.iter_bytes():
+            check_interrupt()
             digest.update(chunk)
             file.write(chunk)
     if digest.hexdigest() != sha256:

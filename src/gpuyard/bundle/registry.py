@@ -139,6 +139,7 @@ class _Repository:
         if scheme.lower() != "bearer":
             return self._login
         given = parse_keqv_list(parse_http_list(parameters))
-        query = urlencode({"service": given.get("service", ""), "scope": f"repository:{self._path}:pull"})
+        service = {"service": given["service"]} if "service" in given else {}
+        query = urlencode({**service, "scope": f"repository:{self._path}:pull"})
         answer = json.loads(read_document(f"{given['realm']}?{query}", self._login))
         return {"Authorization": f"Bearer {answer.get('token') or answer['access_token']}"}

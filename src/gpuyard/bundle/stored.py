@@ -1,7 +1,8 @@
 """A bundle as it is stored: a manifest and the files that it lists, in a folder or in a tar archive."""
 
+import gzip
 import hashlib
-import json
+import lzma
 import platform
 import posixpath
 import shutil
@@ -146,7 +147,7 @@ def _read_manifest(path: Path, open_file: Callable[[str], IO[bytes]]) -> Manifes
     if hashlib.sha256(text).hexdigest().encode() != expected:
         raise RefusedError(f"{path} is damaged: {MANIFEST} has the wrong checksum; {_REMEDY}")
     with parsing_record(text.decode(errors="replace"), path, FORMAT_VERSION, _REMEDY) as stored:
-        manifest = Manifest.model_validate_json(json.dumps(stored))
+        manifest = Manifest.model_validate(stored)
         if any({"", ".", ".."} & set(name.split("/")) for name in manifest.files):
             raise ValueError("a path leads out of the bundle")
     # The chart comes from this gpuyard, and the image that it starts from the bundle.
@@ -179,6 +180,6 @@ def _unpack(path: Path) -> tuple[Path, Manifest]:
                 with writing(folder / name) as partial, partial.open("wb") as copy:
                     shutil.copyfileobj(open_member(name), copy, 1 << 20)
                     partial.chmod(_mode(name))
-    except (tarfile.TarError, EOFError, zlib.error) as error:
+    except (tarfile.TarError, EOFError, zlib.error, gzip.BadGzipFile, lzma.LZMAError) as error:
         raise RefusedError(f"{path} is damaged or cut short; {_REMEDY}") from error
     return folder, manifest

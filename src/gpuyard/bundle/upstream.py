@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from urllib.parse import quote
 
-from gpuyard.bundle.cache import cached
+from gpuyard.bundle.cache import cache_folder, cached
 from gpuyard.bundle.contents import (
     CNI_PLUGINS,
     GO_ARCHITECTURES,
@@ -27,9 +27,12 @@ from gpuyard.bundle.own_images import BASE_IMAGE, OwnImages
 from gpuyard.bundle.registry import Reference, pull_image
 from gpuyard.common.errors import GpuyardError, RefusedError
 from gpuyard.common.text import listed
+from gpuyard.remote.parallel import in_parallel
 from gpuyard.spec.schema import Mirrors
 
 RELEASES = tomllib.loads(Path(__file__).with_name("releases.toml").read_text(encoding="utf-8"))
+
+_AT_ONCE = 4
 
 
 class UpstreamBundle(Bundle):
@@ -68,13 +71,21 @@ class UpstreamBundle(Bundle):
             )
 
     def fetch(self, architectures: Iterable[str], say: Say) -> None:
+        contents = self.contents
+        # Parts that share a download are in one group, so that it is made once.
+        own = (contents.gpuyard_image, contents.job_image)
+        groups = [PROGRAMS, own, *((name,) for name in contents.images if name not in own)]
+
+        def gather(architecture: str, group: Sequence[str]) -> None:
+            for name in group:
+                (self.program if group is PROGRAMS else self.image)(name, architecture)
+
         for architecture in sorted(set(architectures)):
-            say(f"Gathering Kubernetes {self.contents.kubernetes}, containerd and Helm for {architecture}")
-            for name in PROGRAMS:
-                self.program(name, architecture)
-            for name in self.contents.images:
-                say(f"Gathering the image {name}")
-                self.image(name, architecture)
+            say(
+                f"Gathering Kubernetes {contents.kubernetes}, containerd, Helm and {len(contents.images)} "
+                f"images for {architecture} in {cache_folder()}; the first time, that takes some minutes"
+            )
+            in_parallel(partial(gather, architecture), groups, _AT_ONCE)
         self.helm()
 
     def program(self, name: str, architecture: str) -> Path:
