@@ -10,8 +10,8 @@ from tests.cluster.cgroups import end_cgroups, make_cgroups, missing_cgroups
 from tests.cluster.driver import BRANCH
 from tests.cluster.host import BareHost
 from tests.hosts.site import Site, allow_ctrl_c
+from tests.support.command import GPUYARD
 from tests.support.waiting import until
-from tests.support.yard import GPUYARD
 from tests.tools.system_packages import missing_program
 from tests.tools.table import CLUSTER_HOST, CONDA, missing_root
 

@@ -2,18 +2,26 @@
 
 import re
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
 from tests.cluster.demo import demonstrate
-from tests.support.checkout import call, commit_working_tree, make
+from tests.support.checkout import ROOT, call, commit_working_tree, make
 
 pytestmark = [pytest.mark.xdist_group("one lab at a time"), pytest.mark.timeout(1200)]
 
 
 def gpus_of(host):
     return re.findall(r"UUID: (\S+)\)", host.sh("nvidia-smi -L"))
+
+
+def test_the_demo_needs_only_what_gpuyard_itself_needs():
+    loaded = call(
+        sys.executable, "-c", "import sys, tests.cluster.demo; print(*sys.modules)", cwd=ROOT
+    ).split()
+    assert not {"pytest", "hypothesis", "matplotlib"} & set(loaded)
 
 
 def test_from_two_bare_hosts_to_jobs_that_hold_exactly_their_gpus(machine_room, bundle):

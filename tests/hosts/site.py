@@ -10,9 +10,9 @@ import sys
 from pathlib import Path
 
 from tests.hosts.mirror import KERNEL
+from tests.support.command import GPUYARD, gpuyard
 from tests.support.machines import FakeMachine
 from tests.support.waiting import until
-from tests.support.yard import GPUYARD, gpuyard
 from tests.tools.table import LAB
 
 _HERE = Path(__file__).parent

@@ -41,7 +41,7 @@ def _client() -> httpx2.Client:
         return httpx2.Client(follow_redirects=True, timeout=_TIMEOUT_S)
     except (ImportError, ValueError, httpx2.InvalidURL) as error:
         raise GpuyardError(
-            "the proxy in HTTPS_PROXY, HTTP_PROXY or ALL_PROXY can't be used; give an http:// one, or unset it"
+            "the proxy in HTTPS_PROXY, HTTP_PROXY or ALL_PROXY can't be used; give an http:// URL"
         ) from error
 
 
