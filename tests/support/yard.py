@@ -5,27 +5,15 @@ import os
 import signal
 import subprocess
 import sys
-from pathlib import Path
 
 from gpuyard.client.connection import Connection, stop_server
 from gpuyard.jobs.home import Home
 from gpuyard.jobs.spool import Spool
+from tests.support.command import GPUYARD, gpuyard
 from tests.support.stores import prepare_database
 from tests.support.waiting import is_running, until
 
-GPUYARD = Path(sys.executable).with_name("gpuyard")
 HOLD = 'echo "$GPUYARD_GPUS"; echo x >> "$0.runs"; until [ -s "$0" ]; do sleep 0.05; done; exit $(cat "$0")'
-
-
-def gpuyard(*arguments, **options):
-    options = {
-        "stdin": None if "input" in options else subprocess.DEVNULL,
-        "capture_output": True,
-        "text": True,
-        "timeout": 120,
-        **options,
-    }
-    return subprocess.run([GPUYARD, *map(str, arguments)], **options)
 
 
 def assert_refused(result, *words):
