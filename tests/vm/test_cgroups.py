@@ -26,6 +26,7 @@ SPIN = """taskset -pc 0 $$ > /dev/null; touch ready.$NSLOTS; until test -e go; d
 until test -e stop; do :; done; cut -d' ' -f14,15 /proc/$$/stat > ticks.$NSLOTS"""
 _USED = """
 import sys, gpuyard.cli.main, gpuyard.server.main, uvicorn.protocols.http.h11_impl, anyio._backends._asyncio
+import gpuyard.cli.server, gpuyard.runners.local.runner
 print(*{name.partition(".")[0] for name in sys.modules})
 """
 
@@ -80,7 +81,11 @@ def test_a_job_opens_only_its_own_gpus_keeps_to_its_memory_and_leaves_nothing(si
         return guest.sh(f"su -l admin << 'END'\n{script}\nEND")
 
     def await_server():
-        until(lambda: guest.sh("curl -s --unix-socket /run/gpuyard/server.sock x/v1/server || :"), 600)
+        script = "systemctl show -P NRestarts gpuyard | grep -qx 0 || { journalctl -u gpuyard >&2; exit 1; }"
+        until(
+            lambda: guest.sh(f"{script}; curl -s --unix-socket /run/gpuyard/server.sock x/v1/server || :"),
+            600,
+        )
 
     def probe(gpus):
         script = f"cat > probe << 'EOF'\n{PROBE}\nEOF\n"
