@@ -22,6 +22,7 @@ exit 0
 def test_a_cluster_from_its_first_refusal_to_down_and_up_again(machine_room, bundle):
     cluster = Cluster(machine_room, bundle)
     first, second = machine_room.add_hosts(2)
+    _up_writes_a_spec_and_asks(cluster, first)
     machine_room.write_spec(kubernetes="")
     _preflight_reports_everything_and_changes_nothing(cluster, first, second)
     _up_resumes_after_each_kill(cluster, first, second)
@@ -31,6 +32,17 @@ def test_a_cluster_from_its_first_refusal_to_down_and_up_again(machine_room, bun
     _a_host_leaves_once_its_job_has_ended(cluster, third)
     _everything_returns_after_a_reboot(cluster, first, second)
     _down_leaves_hosts_on_which_up_works(cluster, first, second)
+
+
+def _up_writes_a_spec_and_asks(cluster, first):
+    result = cluster.gpuyard(
+        "up", "gpu[01-02]", "--ssh-config=ssh_config", "--bundle", cluster.bundle, status=1
+    )
+    assert "kubeadm init" in result.stdout
+    spec = tomllib.loads((cluster.room.folder / "cluster.toml").read_text())
+    assert spec["kubernetes"]["control_plane"] == ["gpu01"]
+    assert [pool["hosts"] for pool in spec["pools"].values()] == [["gpu01", "gpu02"]]
+    assert first.attempt("ls /var/lib/gpuyard").returncode
 
 
 def _preflight_reports_everything_and_changes_nothing(cluster, first, second):

@@ -45,7 +45,8 @@ def test_each_version_of_the_journal_reads_as_the_newest_and_can_be_undone(surve
     host.write(ENTRY, (FORMATS / f"journal-{version}.json").read_text())
     (entry,) = host.facts().journal
     newest = json.loads((FORMATS / f"journal-{VERSION}.json").read_text())
-    later = "select-stream restore-packages reset-node remove-pod-network remove-images remove-etcd-backups"
+    later = "select-stream restore-packages boot-kernel "
+    later += "reset-node remove-pod-network remove-images remove-etcd-backups"
     unknown = later.split() if version == 1 else ()
     for when in ("before", "after"):
         newest["undo"][when] = [each for each in newest["undo"][when] if each["name"] not in unknown]

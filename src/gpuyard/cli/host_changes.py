@@ -40,6 +40,7 @@ def change_hosts(
     configs = {connect(target, spec.ssh): context.pool.runtime.config for target, context in members}
     surveys = survey_hosts(configs, options.parallel)
 
+    leaders = [target.name for target in spec.control_plane()]
     runs, plans, outcomes = [], [], {}
     for transport, (target, context), survey in zip(configs, members, surveys, strict=True):
         if isinstance(survey, GpuyardError):
@@ -51,7 +52,7 @@ def change_hosts(
             plans.append(PlannedHost(target.name, context.name, runs[-1].plan))
     with redirect_stdout(sys.stderr if options.as_json else sys.stdout):
         print_plans(plans)
-        for pool, canary in canaries(runs).items():
+        for pool, canary in canaries(runs, leaders).items():
             print(printable(f"In the pool {pool}, the new driver goes to {canary.name} first."), flush=True)
     if (changing := sum(not run.plan.is_empty for run in runs)) and not options.yes:
         confirm(f"Change {counted(changing, 'host')}{', with reboots' if options.reboot else ''}?")
@@ -61,7 +62,7 @@ def change_hosts(
         if not run.plan.is_empty or outcome.state != "unchanged":
             progress(f"{run.name}: {outcome.state} ({len(outcomes)} of {len(members)} hosts done)")
 
-    roll_out(runs, options.parallel, on_end)
+    roll_out(runs, options.parallel, on_end, leaders)
     if not report({target.name: outcomes[target.name] for target, _ in members}, options.as_json):
         raise typer.Exit(1)
 

@@ -59,7 +59,7 @@ def up(
     from gpuyard.cli.up_spec import completed_spec, spec_for
 
     refuse_pretend_hardware()
-    options = replace(options, spec_file=spec_for(words or [], ssh_config))
+    options = replace(options, spec_file=spec_for(words or [], ssh_config, bundle))
     spec = load_spec(options.spec_file)
     consents = consents_for(spec.platform, shrink, prune, reinstall, snapshots)
     if spec.platform != "hosts":

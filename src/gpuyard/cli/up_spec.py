@@ -17,7 +17,7 @@ from gpuyard.spec.load import check_text
 from gpuyard.spec.schema import ClusterSpec
 
 
-def spec_for(words: list[str], ssh_config: Path | None) -> Path:
+def spec_for(words: list[str], ssh_config: Path | None, bundle: Path | None) -> Path:
     """Return the spec that the command's words mean. For hosts, it is written if there is none."""
     files = [word for word in words if word.endswith(".toml") or os.path.isfile(word)]
     if files and words[1:]:
@@ -44,6 +44,9 @@ def spec_for(words: list[str], ssh_config: Path | None) -> Path:
         raise RefusedError("nothing was written or changed; mend those hosts, or leave them out")
     replace_file(path, text.encode())
     say(f"wrote {path}")
+    # An existing spec gets its control plane only once the user has agreed to the plan.
+    _, save = completed_spec(path, load_spec(path), bundle)
+    save()
     return path
 
 
@@ -66,8 +69,8 @@ def completed_spec(
         raise RefusedError(
             listed(problem_line(path, each) for each in checked.problems if not each.is_warning)
         )
-    if leaders := additions.get("control_plane"):
-        say(f"{path} names no cluster, so it gets control_plane = {leaders}")
+    if "control_plane" in additions:
+        say(f"{path} names no cluster, so {_first_leader(spec)} is to be the control plane of a new one")
 
     def save() -> None:
         if read_text(path) != original:

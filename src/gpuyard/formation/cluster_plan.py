@@ -14,7 +14,6 @@ from gpuyard.formation.access import api_names
 from gpuyard.formation.host import Host, is_joined, membership
 from gpuyard.formation.host_checks import host_notes
 from gpuyard.formation.kubeadm_config import Invitation, init_config
-from gpuyard.formation.layout import control_plane_targets
 from gpuyard.formation.plan import membership as steps
 from gpuyard.formation.plan.context import NodeContext
 from gpuyard.formation.plan.node import plan_images, plan_node
@@ -58,7 +57,7 @@ class ClusterPlan:
     def leaders(self) -> list[Host]:
         """The hosts that are to be in the control plane. One whose `kubeadm init` was cut off comes first."""
         by_target = {host.transport.target: host for host in self.found.candidates}
-        hosts = [by_target[target] for target in control_plane_targets(self.spec) if target in by_target]
+        hosts = [by_target[target] for target in self.spec.control_plane() if target in by_target]
         return sorted(hosts, key=lambda host: not host.facts.is_unfinished("init"))
 
     @property

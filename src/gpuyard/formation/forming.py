@@ -109,7 +109,8 @@ class Forming:
             HostRun(host.transport, host.context, planner(host), host.facts, rollout(host)): host
             for host in hosts
         }
-        roll_out(list(runs), self._parallel, lambda run, outcome: self._record(run.name, outcome))
+        leaders = [host.name for host in self._found.leaders]
+        roll_out(list(runs), self._parallel, lambda run, outcome: self._record(run.name, outcome), leaders)
         for run, host in runs.items():
             host.facts = run.facts
 
@@ -145,6 +146,11 @@ class Forming:
         nodes = [host for host in hosts if is_joined(host.facts) or self._found.is_guest(host)]
         # A node gets its routes first, since its GPUs' steps may be refused or may wait for a drain.
         self._run_all(nodes, self._plan.node_planner, lambda _: self._quiet)
+        if lost := [
+            target.name for target in self._plan.spec.control_plane() if target in self._found.unread
+        ]:
+            rebooting = (host for host in self._found.leaders if self._plan.previews[host].needs_reboot)
+            self._halt(rebooting, f"the control plane can't spare it for a reboot while {lost[0]} is down")
         self._run_all(
             self._fit(hosts),
             self._plan.preparing_planner,

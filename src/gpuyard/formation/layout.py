@@ -8,14 +8,8 @@ from gpuyard.common.host_names import Target, parse_target
 from gpuyard.formation.host import Host, is_joined
 from gpuyard.formation.machine import Address
 from gpuyard.formation.roster import Member, Roster
-from gpuyard.spec.kubernetes import API_PORT, HOST_PREFIX_LENGTH, PodNetwork, named_by
+from gpuyard.spec.kubernetes import API_PORT, HOST_PREFIX_LENGTH, PodNetwork
 from gpuyard.spec.schema import ClusterSpec
-
-
-def control_plane_targets(spec: ClusterSpec) -> list[Target]:
-    hosts = [target for pool in spec.node_pools().values() for target in pool.targets()]
-    found = (host for pattern in spec.kubernetes.control_plane for host in named_by(pattern, hosts).values())
-    return [host for host in found if host]
 
 
 def newest_roster(name: str, hosts: Sequence[Host]) -> Roster | None:
@@ -42,7 +36,7 @@ def lay_out(
     A host whose address can't be told is left out. That, and a name that is not valid, are for the
     preflight checks to report.
     """
-    settings, leaders = spec.kubernetes, control_plane_targets(spec)
+    settings, leaders = spec.kubernetes, spec.control_plane()
     members = [member for target in unread if (member := member_named(earlier, target))]
     for host in hosts:
         known = earlier.member(host.node) if earlier and is_joined(host.facts) else None

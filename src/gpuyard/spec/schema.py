@@ -24,7 +24,7 @@ from gpuyard.spec.fields import (
     Version,
 )
 from gpuyard.spec.google import Gce, Gke, GkePool
-from gpuyard.spec.kubernetes import Kubernetes
+from gpuyard.spec.kubernetes import Kubernetes, named_by
 from gpuyard.spec.queue import Queue
 from gpuyard.spec.tke import Tke, TkePool
 from gpuyard.spec.tkgi import Tkgi, TkgiPool
@@ -241,6 +241,13 @@ class ClusterSpec(Table):
     def node_pools(self) -> dict[str, Pool]:
         """The pools whose hosts are Kubernetes nodes. The others' GPUs are for virtual machines."""
         return {name: pool for name, pool in self.pools.items() if pool.use == "containers"}
+
+    def control_plane(self) -> list[Target]:
+        hosts = [target for pool in self.node_pools().values() for target in pool.targets()]
+        found = (
+            host for pattern in self.kubernetes.control_plane for host in named_by(pattern, hosts).values()
+        )
+        return [host for host in found if host]
 
 
 def json_schema() -> dict[str, Any]:
