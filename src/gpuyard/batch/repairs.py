@@ -22,6 +22,8 @@ log = logging.getLogger(__name__)
 
 _USER = "gpuyard"
 _CHECK_S = 0.5
+# A manager may order thousands of reboots, and a Lease has room for about a thousand turns.
+_MOST_PUBLISHED = 500
 # A task that outlasts SIGKILL by this long is stuck in the driver, and only the reboot ends it.
 _STUCK_S = 600
 
@@ -72,7 +74,14 @@ class RepairCoordinator:
         """Pass on what is stored. It is for use after a step."""
         config = self._dispatcher.config
         policy = Policy(config.repair, config.repair_limits.tries, config.repair_limits.relapse_hours)
-        self.board.publish(Turns(policy=policy, by_node=self.fleet.turns))
+        cluster = self._dispatcher.state.cluster
+
+        def urgency(entry: tuple[str, Turn]) -> tuple[bool, ...]:
+            node, turn = entry
+            return turn.stage != "acting", turn.is_ordered, bool(cluster.grants_on(node))
+
+        turns = dict(sorted(self.fleet.turns.items(), key=urgency)[:_MOST_PUBLISHED])
+        self.board.publish(Turns(policy=policy, by_node=turns))
 
     def _decide(self, fleet: Fleet) -> Fleet:
         chosen = self._dispatcher.config.repair_limits

@@ -56,6 +56,7 @@ def update_record(record: Record, evidence: Evidence) -> None:
     """Add new faults from the log to the record, and remove the Xids whose GPU has been reset."""
     if record.boot.id != evidence.boot_id:
         record.boot = Boot(evidence.boot_id)
+        record.repairs.end_draining()
     boot = record.boot
     boot.seen |= {gpu.id: gpu.label for gpu in evidence.gpus}
     record.repairs.follow_cards(evidence.gpus)

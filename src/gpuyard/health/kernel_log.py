@@ -36,9 +36,9 @@ _MESSAGES: dict[Message, str] = {
     "bad pages": TOO_MANY_BAD_PAGES,
     "switch failed": FATAL_SXID,
     # A line "in total" follows each reading of the counters, and is no news.
-    "uncorrectable": rf"{LOGGED_DEVICE}(?:\{{\d+}} ?)?(?:socket: \d+, die: \d+,? )?"
+    "uncorrectable": rf"{LOGGED_DEVICE}(?:\{{\d+}}\s*)?(?:socket: \d+, die: \d+,? )?"
     r"(?:(?:\d+ new|(?P<code>[1-9]\d{0,8})) uncorrectable hardware errors detected in (?P<block>\w+) block"
-    r"|uncorrectable hardware error ?\()",
+    r"|uncorrectable hardware error\s*\()",
 }
 _DRIVERS = re.compile(r"NVRM|SXid|\b(?:amdgpu|i915|xe) ")
 

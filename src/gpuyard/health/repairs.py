@@ -152,7 +152,13 @@ class Repairs:
     def count_begun(self) -> int:
         return self.totals.get("GPUResetStarted", 0) + self.totals.get("HostRebootStarted", 0)
 
+    def end_draining(self) -> None:
+        """Free the GPUs that wait for a step. If that is still due, its repairer takes them again."""
+        if self.current and self.current.stage == "draining":
+            self.current = None
+
     def forget(self, address: str) -> None:
+        self.end_draining()
         self.cases = [each for each in self.cases if each.address != address]
 
     def follow_cards(self, gpus: Sequence[Gpu]) -> None:
@@ -185,7 +191,11 @@ def _progress(repair: Repair, address: str) -> str:
             else "it is being set up"
         )
     if repair.step == "reboot":
-        return "its host is rebooting" if repair.stage == "acting" else "its host reboots once it is empty"
+        if repair.stage == "draining":
+            return "its host reboots once it is empty"
+        return (
+            "its host is rebooting; afterwards the agent, the system service or `gpuyard gpu repair` goes on"
+        )
     if repair.stage == "acting":
         return "it is being reset"
     return f"it is reset once all of {listed(repair.affected)} are free, since they are linked"

@@ -19,6 +19,9 @@ from gpuyard.repair.procedure import Procedure, sole_repairer
 from gpuyard.repair.proposals import command_of, propose
 from gpuyard.repair.remedies import Card, cards_of, diagnose
 
+# The agent or the server takes the lock for a moment whenever it looks for work.
+_LOCK_WAIT_S = 3
+
 
 @dataclass(frozen=True)
 class Advice:
@@ -68,7 +71,7 @@ def repair_once(
         raise RefusedError("a repair needs root; run this with sudo")
     if paths.on_host(paths.MAINTENANCE).exists():
         raise RefusedError("`gpuyard apply` is servicing this host; try again when it has ended")
-    with sole_repairer() as is_sole:
+    with sole_repairer(_LOCK_WAIT_S) as is_sole:
         if not is_sole:
             raise RefusedError("a repair is under way on this host; see `gpuyard gpu status`")
         with closing(HealthMonitor(None, scan(None))) as monitor:
@@ -107,3 +110,5 @@ def _begin(
         cases.begin(record, repair, time.time())
     command = command_of(monitor, repair, card)
     say(f"running `{command}`" if command else f"testing {card}")
+    if repair.step == "reboot":
+        say("the agent or the system service then tests the GPU; on a host with neither, run this again")

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from importlib.resources import files
+from itertools import islice
 
 from gpuyard.common import paths
 from gpuyard.common.errors import HostError
@@ -29,11 +30,16 @@ def _is_enabled(gpu: Gpu, field: str) -> bool:
     return on_host("nvidia-smi", *query, timeout_s=_QUERY_S).strip() == "Enabled"
 
 
-def read_settings(gpu: Gpu) -> GpuSettings:
+def read_settings(gpu: Gpu, all_gpus: Sequence[Gpu]) -> GpuSettings:
     is_persistent = False
-    # A GPU that has hung may not say, and must be reset all the same.
-    with suppress(HostError):
-        is_persistent = _is_enabled(gpu, "persistence_mode")
+    healthy = (
+        each for each in all_gpus if each.vendor == "nvidia" and each is not gpu and not each.view.faults
+    )
+    # A GPU that has hung may not say. Hosts have the mode on for all their GPUs, or for none.
+    for asked in (gpu, *islice(healthy, 1)):
+        with suppress(HostError):
+            is_persistent = _is_enabled(asked, "persistence_mode")
+            break
     profiles = [each.profile for each in gpu.view.partitions]
     return GpuSettings(is_persistent, profiles, list(gpu.view.device_nodes))
 

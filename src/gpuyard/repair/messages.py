@@ -30,6 +30,8 @@ class Request(BaseModel):
     cards: tuple[str, ...]
     needs_drain: bool
     """Healthy GPUs, or the whole node, must first be kept from new work."""
+    is_draining: bool = False
+    """The node keeps them from it now."""
     waits_for: str | None = None
     """What still holds a GPU that the step disturbs."""
     has_begun: bool = False

@@ -31,12 +31,12 @@ _JOIN_FABRIC_S = 300
 
 
 @contextmanager
-def sole_repairer() -> Iterator[bool]:
+def sole_repairer(wait_s: float = 0) -> Iterator[bool]:
     """Yield whether this process may act. The kernel frees the lock of one that has died."""
     (folder := state_folder(None)).mkdir(parents=True, exist_ok=True)
     lock = os.open(folder / "repair.lock", os.O_CREAT | os.O_RDWR, 0o600)
     try:
-        yield try_lock(lock)
+        yield Retrier(wait_s, first_pause_s=0.01, longest_pause_s=0.05).until(lambda: try_lock(lock))
     finally:
         os.close(lock)
 
@@ -101,7 +101,11 @@ class Procedure:
     def _save_settings(self) -> None:
         # What was stored before a crash is what the GPU had before anything was changed.
         gpus = [gpu for gpu in self._gpus(self._repair.affected) if gpu.id not in self._repair.settings]
-        settings = {gpu.id: gpu_settings.read_settings(gpu) for gpu in gpus if gpu.vendor == "nvidia"}
+        settings = {
+            gpu.id: gpu_settings.read_settings(gpu, self._monitor.gpus)
+            for gpu in gpus
+            if gpu.vendor == "nvidia"
+        }
         holders = holders_of(self._gpus(self._repair.affected)) if self._repair.step == "reset" else []
         with self._monitor.editing():
             self._repair.settings |= settings
@@ -145,7 +149,11 @@ class Procedure:
                     # A crash may have come between the layout and the spec.
                     has_new_devices |= bool(saved.mig_devices)
             except GpuyardError as error:
-                failures[gpu.id] = Failure(f"its settings could not be restored: {error}")
+                # A further step would no longer know the layout.
+                layout = f" ({listed(saved.mig_devices)})" if saved.mig_devices else ""
+                failures[gpu.id] = Failure(
+                    f"its settings{layout} could not be restored: {error}", is_final=True
+                )
         if has_new_instances:
             self._read_again()
         try:
@@ -194,6 +202,19 @@ class Procedure:
 
 def _reboot() -> None:
     """Return only by an error. The shutdown ends this process."""
-    on_host(*REBOOT)
+    try:
+        on_host(*REBOOT)
+    except HostError:
+        # The shutdown may have cut it off, or may have begun before a restart of this process.
+        if not _is_shutting_down():
+            raise
     time.sleep(_SHUT_DOWN_S)
     raise HostError(f"the host is still up {_SHUT_DOWN_S // 60} minutes after `{' '.join(REBOOT)}`")
+
+
+def _is_shutting_down() -> bool:
+    try:
+        on_host("systemctl", "is-system-running")
+    except HostError as error:
+        return str(error).endswith("stopping")
+    return False

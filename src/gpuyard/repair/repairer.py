@@ -164,7 +164,7 @@ class Repairer:
         if draining != monitor.record.repairs.current:
             with monitor.editing() as record:
                 record.repairs.current = draining
-        self._request = _request(repair, waits_for)
+        self._request = _request(repair, waits_for, is_draining=bool(draining))
 
     def _carry_out(self, monitor: HealthMonitor, repair: Repair, is_sole: bool) -> None:
         self._request, self._has_decided = _request(repair, None), True
@@ -217,7 +217,7 @@ def _needs_drain(repair: Repair) -> bool:
     return repair.step == "reboot" or repair.affected != repair.cards
 
 
-def _request(repair: Repair | None, waits_for: str | None) -> Request | None:
+def _request(repair: Repair | None, waits_for: str | None, is_draining: bool = False) -> Request | None:
     if not repair or repair.step == "test":
         return None
     return Request(
@@ -225,6 +225,7 @@ def _request(repair: Repair | None, waits_for: str | None) -> Request | None:
         step=repair.step,
         cards=tuple(repair.cards),
         needs_drain=_needs_drain(repair),
+        is_draining=is_draining,
         waits_for=waits_for,
         has_begun=repair.stage != "draining",
     )

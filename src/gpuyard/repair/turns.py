@@ -55,12 +55,9 @@ def decide(
         for node, turn in fleet.turns.items()
         if _goes_on(turn, reports.get(node), state_of(node), is_breaker_open=bool(breaker))
     }
-
-    def has_room(stage: str) -> bool:
-        # A manager may drain any number of nodes.
-        counted = (each for each in turns.values() if stage == "acting" or not each.is_ordered)
-        return sum(each.stage == stage for each in counted) < limits.at_once
-
+    acting = sum(each.stage == "acting" for each in turns.values())
+    # A manager may drain any number of nodes.
+    draining = sum(each.stage == "draining" and not each.is_ordered for each in turns.values())
     requests = {node: report.request for node, report in reports.items() if report.request}
     # The node with the oldest fault goes first.
     for node in sorted(requests, key=lambda node: (min(incidents.get(node, {}).values(), default=0), node)):
@@ -72,20 +69,23 @@ def decide(
         if not turn and (breaker or (is_reboot and state.drained_at is not None)):
             continue
         if not turn and request.needs_drain:
-            if has_room("draining"):
+            if draining < limits.at_once:
+                draining += 1
                 drained_at = now if is_reboot else None
                 turns[node] = Turn(
                     id=request.id, step=request.step, stage="draining", since=now, drained_at=drained_at
                 )
             continue
-        is_ready = not request.waits_for and (state.is_empty or not is_reboot)
+        is_drained = request.is_draining and (state.is_empty or not is_reboot)
+        is_ready = not request.waits_for and (is_drained or not request.needs_drain)
         if turn and turn.stage == "acting":
             # It must not hold the others up while it waits again.
             if not is_ready and request.needs_drain:
                 turns[node] = turn.model_copy(update={"stage": "draining"})
             elif not is_ready:
                 del turns[node]
-        elif is_ready and has_room("acting"):
+        elif is_ready and acting < limits.at_once:
+            acting += 1
             turn = turn or Turn(id=request.id, step=request.step, stage="acting", since=now)
             turns[node] = turn.model_copy(update={"stage": "acting", "since": now})
     return Fleet(turns=turns, breaker=breaker, incidents=incidents)

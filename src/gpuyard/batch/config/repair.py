@@ -7,7 +7,7 @@ from gpuyard.health.repairs import Policy
 
 
 class RepairLimits(Table):
-    at_once: int = Field(default=2, ge=1)
+    at_once: int = Field(default=2, ge=1, le=200)
     """How many nodes may reset a GPU or reboot at one time. As many more may be draining for that."""
     tries: int = Field(default=Policy.tries, ge=1)
     """The most resets and reboots for one card in 7 days. After them it stays out."""
