@@ -92,3 +92,16 @@ async def test_an_order_to_reboot_is_refused_cancelled_or_fails_with_its_reason(
         assert await server.expect("drained", None) == "its reboot failed: it was inhibited"
         with pytest.raises(ForbiddenError):
             await server.coordinator.close_breaker(Caller(someone("user1"), ()))
+
+
+@with_queue
+async def test_a_task_that_can_not_be_killed_does_not_keep_its_node_from_the_reboot(queue, monkeypatch):
+    monkeypatch.setattr(queue.runner, "signal", lambda *_: None)
+    monkeypatch.setattr("gpuyard.batch.repairs._STUCK_S", 0)
+    await queue.configure(max_grace_s=0)
+    job = await queue.submit()
+    async with serving(queue) as server:
+        server.ask("a")
+        await server.expect("draining", "draining")
+        await queue.act("cancel", job)
+        await server.expect("draining", "acting")

@@ -188,3 +188,42 @@ def test_a_job_that_needs_every_gpu_starts_once_the_repair_has_ended(new_site):
     site.await_problem(2, "Xid 119")
     site.yard.submit("all", f"test ! -e {site.host.state(2, 'flip')}", gpus=4)
     site.yard.wait_for("all", "succeeded")
+
+
+@slow
+def test_a_vendors_monitor_is_stopped_for_the_reset_and_started_again(new_site):
+    site = new_site("")
+    host, unit = site.host, "nvidia-dcgm.service"
+    for file, text in {
+        "comm": "nv-hostengine",
+        "cgroup": f"0::/system.slice/{unit}",
+        "status": "",
+        "cmdline": "",
+    }.items():
+        host.write(f"proc/7/{file}", text)
+    (held := host.root / "proc/7/fd/3").parent.mkdir()
+    held.symlink_to("/dev/nvidia2")
+    host.fault(1)
+    repair = site.yard.start("gpu", "repair", "1")
+    until(lambda: host.calls(f"systemctl stop {unit}"))
+    assert not host.calls("reset")
+    held.unlink()
+    assert repair.wait() == 0, repair.stderr.read()
+    assert host.calls()[-2:] == [RESET, f"systemctl start --no-block {unit}"]
+
+
+@slow
+def test_a_reboot_by_hand_is_finished_by_hand_and_a_card_that_it_did_not_cure_needs_service(new_site):
+    site = new_site("")
+    site.host.fault(1, xid=79, cure=None)
+    repair = site.yard.start("gpu", "repair", "1", "--yes")
+    until(site.host.wants_reboot)
+    repair.kill()
+    repair.wait()
+    site.host.boot()
+    assert site.status(0)["faults"]
+    assert "its reboot failed: the kernel's result is wrong" in site.yard("gpu", "repair", "1").stderr
+    assert [[each["kind"] for each in site.status(index)["faults"]] for index in (0, 1)] == [
+        [],
+        ["NeedsService"],
+    ]

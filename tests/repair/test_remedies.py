@@ -4,8 +4,9 @@ import pytest
 
 from gpuyard.hardware.source import scan
 from gpuyard.health.monitor import HealthMonitor
+from gpuyard.health.repairs import Case
 from gpuyard.repair.commands import advise
-from gpuyard.repair.holders import holders_of
+from gpuyard.repair.holders import holders_of, users_of
 from tests.support.machines import FakeMachine
 
 FIRST, SECOND, THIRD = (f"0000:0{bus}:00.0" for bus in (1, 2, 3))
@@ -104,3 +105,24 @@ def test_only_work_is_waited_for_and_a_vendors_monitor_is_known_by_its_unit(tmp_
         "dcgm-exporter": (True, None),
         "killed": (False, None),
     }
+
+
+def test_a_pod_that_is_stuck_on_a_dead_gpu_is_not_waited_for_without_end(tmp_path, monkeypatch):
+    machine = nvidia_box(tmp_path)
+    machine.log(f"{XID}79, GPU has fallen off the bus.")
+    monkeypatch.setenv("GPUYARD_HOST_MOUNT", str(tmp_path))
+    monitor = HealthMonitor(str(tmp_path), scan(str(tmp_path)))
+    monitor.record.repairs.cases.append(Case(FIRST, None, "H100", opened_at=1000))
+    given_to = {FIRST: "ml/stuck", SECOND: "ml/stuck", THIRD: "ml/working"}
+    assert users_of(monitor, given_to, now=1599).keys() == given_to.keys()
+    assert users_of(monitor, given_to, now=1601) == {THIRD: ["ml/working"]}
+
+
+def test_a_case_follows_its_card_and_a_replacement_is_in_service(tmp_path):
+    machine = nvidia_box(tmp_path)
+    monitor = HealthMonitor(str(tmp_path), scan(str(tmp_path)))
+    with monitor.editing() as record:
+        moved = Case(FIRST, machine.uuids[1], "H100", state="needs_service")
+        record.repairs.cases = [moved, Case(THIRD, "GPU-replaced", "H100", state="needs_service")]
+    faults = HealthMonitor(str(tmp_path), monitor.scan).faults
+    assert [address for address in faults if faults[address]] == [SECOND]

@@ -3,13 +3,14 @@
 import os
 import re
 import signal
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from gpuyard.common import paths
 from gpuyard.hardware.inventory import Gpu
+from gpuyard.health.monitor import HealthMonitor
 
 # The vendors' monitors. A reset stops those that hold the GPU, and starts them again.
 _MONITOR_UNIT = re.compile(
@@ -18,6 +19,8 @@ _MONITOR_UNIT = re.compile(
 )
 # These work with the driver during a reset. The kernel cuts names at 15 letters.
 _DRIVER_SERVICES = ("nvidia-persiste", "nv-fabricmanage", "nvidia-imex")
+# Work on a dead GPU may be stuck in the driver, where only the repair ends it.
+_STUCK_S = 600
 _OWN_READER = b"gpuyard.hardware.vendors.nvidia."
 
 
@@ -37,6 +40,21 @@ class Holder:
     @property
     def must_be_awaited(self) -> bool:
         return not (self.unit or self.is_leaving)
+
+
+def users_of(monitor: HealthMonitor, given_to: Mapping[str, str], now: float) -> dict[str, list[str]]:
+    """Name what a repair must wait for on each GPU: the job or pod that was given it, or else processes."""
+    stuck = {
+        given_to.get(case.address)
+        for case in monitor.record.repairs.cases
+        if case.state != "closed" and now > case.opened_at + _STUCK_S
+        if any(fault.is_fatal for fault in monitor.faults.get(case.address, ()))
+    }
+    users = {address: [name] for address, name in given_to.items() if name not in stuck}
+    for holder in holders_of(gpu for gpu in monitor.gpus if gpu.id not in users):
+        if holder.must_be_awaited:
+            users.setdefault(holder.gpu, []).append(str(holder))
+    return users
 
 
 def holders_of(gpus: Iterable[Gpu]) -> list[Holder]:

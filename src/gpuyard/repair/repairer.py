@@ -17,18 +17,16 @@ from gpuyard.health.monitor import HealthMonitor
 from gpuyard.health.record import Record
 from gpuyard.health.repairs import Policy, Repair
 from gpuyard.repair import cases
-from gpuyard.repair.holders import holders_of
+from gpuyard.repair.holders import users_of
 from gpuyard.repair.messages import Report, Request, Turn
 from gpuyard.repair.procedure import Procedure, sole_repairer
 from gpuyard.repair.proposals import propose_all, propose_reboot
-from gpuyard.repair.remedies import Card, cards_of
+from gpuyard.repair.remedies import cards_of
 
 log = logging.getLogger(__name__)
 
 _STEP_S = 0.2
 _AFTER_AN_ERROR_S = 10
-# Work on a dead GPU may be stuck in the driver, where only the repair ends it.
-_STUCK_S = 600
 
 
 class _Inputs(NamedTuple):
@@ -174,13 +172,13 @@ class Repairer:
 
     def _choose(self, monitor: HealthMonitor) -> tuple[Repair, str | None] | None:
         """Return the repair that is next, and what it waits for."""
-        policy, turn, cards = self._inputs.policy, self._inputs.turn, cards_of(monitor)
+        policy, turn = self._inputs.policy, self._inputs.turn
         ended = monitor.record.repairs.ended_order
         if turn and turn.is_ordered and not (ended and ended.id == turn.id):
             proposals = [replace(propose_reboot(monitor), id=turn.id, is_ordered=True)]
         else:
             proposals = [each for each in propose_all(monitor) if policy.allows(each.step)]
-        users = self._users(monitor, cards) if proposals else {}
+        users = users_of(monitor, self._inputs.given_to, time.time()) if proposals else {}
 
         def waiting(repair: Repair) -> tuple[Repair, str | None]:
             names = sorted({name for address in repair.affected for name in users.get(address, ())})
@@ -197,20 +195,6 @@ class Repairer:
             )
 
         return max(map(waiting, proposals), key=rank, default=None)
-
-    def _users(self, monitor: HealthMonitor, cards: Mapping[str, Card]) -> dict[str, list[str]]:
-        given_to = self._inputs.given_to
-        stuck = {
-            given_to.get(case.address)
-            for case in monitor.record.repairs.cases
-            if case.state != "closed" and time.time() > case.opened_at + _STUCK_S
-            if case.address in cards and any(fault.is_fatal for fault in cards[case.address].faults)
-        }
-        users = {address: [name] for address, name in given_to.items() if name not in stuck}
-        for holder in holders_of(gpu for gpu in monitor.gpus if gpu.id not in users):
-            if holder.must_be_awaited:
-                users.setdefault(holder.gpu, []).append(str(holder))
-        return users
 
 
 def _needs_drain(repair: Repair) -> bool:
