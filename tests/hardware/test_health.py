@@ -165,6 +165,9 @@ def test_amds_counters_and_sensors(machine):
         "memory_used_mib": 3072,
         "temperature_c": 61,
         "power_w": 350,
+        "jobs": None,
+        "pods": [],
+        "repair": None,
     }
     machine.write(f"{folder}/ras/gfx_err_count", "ue: 10\nce: 0")
     assert machine.kinds() == {"0000:26:00.0": ["RasErrors"]}
