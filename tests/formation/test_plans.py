@@ -1,5 +1,4 @@
 import subprocess
-import tomllib
 from pathlib import Path
 
 import pytest
@@ -16,6 +15,7 @@ from gpuyard.hosts.survey.manifest import ROSTER
 from gpuyard.hosts.survey.saving import snapshot_bytes
 from gpuyard.spec.schema import Pool
 from tests.formation.situations import previews, refusals
+from tests.hosts.test_runtime_config import dump, release_of
 from tests.support.requirements import require_tool
 from tests.support.surveys import keys, new_files
 from tests.tools.table import CONDA
@@ -140,37 +140,40 @@ def test_nodes_of_a_named_cluster_get_only_gpuyards_images(lab):
     assert "kubeadm did not make that cluster" in refusals(lab.plan(""))
 
 
+DOCKERS = '# Docker\'s\ndisabled_plugins = ["cri"]\n'
+DEBIANS = 'version = 2\n[plugins."io.containerd.grpc.v1.cri".cni]\nbin_dir = "/usr/lib/cni"\n'
+CGROUPFS = "version = 3\n[plugins.'io.containerd.cri.v1.runtime'.containerd.runtimes.runc.options]\nSystemdCgroup = false\n"
+
+
 @pytest.mark.parametrize(
-    ("text", "release"),
+    ("text", "program"),
     [
-        (None, None),
-        ('# Docker\'s\ndisabled_plugins = ["cri"]\n', "1.7.27"),
-        ('version = 2\n[plugins."io.containerd.grpc.v1.cri".cni]\nbin_dir = "/usr/lib/cni"\n', "1.7.24"),
-        (
-            "version = 3\n[plugins.'io.containerd.cri.v1.runtime'.containerd.runtimes.runc.options]\n"
-            "SystemdCgroup = false\n",
-            "2.1.4",
-        ),
+        *((text, "containerd") for text in (DOCKERS, DEBIANS)),
+        *((text, "containerd-2") for text in (None, DOCKERS, DEBIANS, CGROUPFS)),
     ],
 )
-def test_containerds_config_is_edited_once(lab, text, release):
+def test_containerd_takes_what_a_kubelet_needs_from_one_edit(lab, text, program):
+    """With no text, the host has no containerd."""
     (host,) = lab.add(1)
-    if release:
-        host.containerd(text, release)
+    if text:
+        host.containerd(text, release_of(program))
     plan = lab.plan()
     preview = previews(plan)["gpu01"]
-    assert bool(preview.step("containerd").uploads) == (release is None)
-    edited = new_files(preview)[CONFIG]
-    config = tomllib.loads(edited)
-    cri = next(iter(config["plugins"].values()))
-    runtimes = cri["containerd"]["runtimes"]
-    assert {name: each["options"]["SystemdCgroup"] for name, each in runtimes.items()} == {
-        "runc": True,
-        "nvidia": True,
-    }
-    assert (cri["cni"]["bin_dir"], config.get("disabled_plugins", [])) == ("/opt/cni/bin", [])
-    assert plan.bundle.contents.pause_image in edited
-    host.containerd(edited, release or "2.1.4").add(unit_files="containerd.service enabled")
+    assert bool(preview.step("containerd").uploads) == (text is None)
+    host.containerd(new_files(preview)[CONFIG], release_of(program)).add(
+        unit_files="containerd.service enabled"
+    )
+    taken = dump(program, host.root / CONFIG[1:])
+
+    def values(*names):
+        return [
+            value for key, value in taken.items() if key[-1] in names and value and "verifier" not in str(key)
+        ]
+
+    assert values("SystemdCgroup") == [True, True]
+    assert values("bin_dir", "bin_dirs") in (["/opt/cni/bin"], [["/opt/cni/bin"]])
+    assert values("sandbox_image", "sandbox") == [plan.bundle.contents.pause_image]
+    assert (values("enable_cdi"), values("disabled_plugins")) == ([True], [])
     assert not {"containerd", "runtime"} & set(keys(previews(lab.plan())["gpu01"]))
 
 

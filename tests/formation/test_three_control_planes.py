@@ -1,8 +1,11 @@
 """Three control-plane hosts behind a virtual IP."""
 
+import shutil
+
 import pytest
 
 from tests.formation.cluster import Cluster
+from tests.tools.table import LAB
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("one lab at a time")]
 
@@ -11,6 +14,7 @@ _CERTIFICATE = "sha256sum /etc/kubernetes/pki/apiserver.crt /etc/kubernetes/pki/
 
 def test_the_cluster_outlives_a_host_and_can_be_restored(machine_room, bundle):
     cluster, hosts = Cluster(machine_room, bundle), machine_room.add_hosts(3)
+    _give_containerd_2_as_docker_would(machine_room, hosts[1])
     _write_spec(machine_room, hosts)
     assert set(cluster.up().values()) == {"changed"}
     assert cluster.etcd_members(hosts[0]) == ["gpu01", "gpu02", "gpu03"]
@@ -18,6 +22,17 @@ def test_the_cluster_outlives_a_host_and_can_be_restored(machine_room, bundle):
     _certificates_are_renewed_only_when_due(cluster, hosts[1])
     _etcd_is_restored(cluster, hosts)
     _the_address_moves_when_its_host_is_lost(cluster, hosts)
+
+
+def _give_containerd_2_as_docker_would(room, host):
+    for program in (*(LAB.folder / "forky/usr/bin").iterdir(), LAB.folder / "bin/runc"):
+        shutil.copy(program, room.home / f"runtime-{program.name}")
+    host.sh("""for each in /home/runtime-*; do mv "$each" "/usr/bin/${each#*-}"; done
+mkdir -p /etc/containerd
+echo 'disabled_plugins = ["cri"]' > /etc/containerd/config.toml
+printf '%s\\n' '[Service]' Type=notify ExecStart=containerd KillMode=process Delegate=yes \\
+  '[Install]' WantedBy=multi-user.target > /usr/lib/systemd/system/containerd.service
+systemctl enable --now containerd""")
 
 
 def _write_spec(room, hosts):

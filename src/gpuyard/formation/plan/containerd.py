@@ -103,9 +103,10 @@ def _check(containerd: Containerd) -> None:
 def _config_changes(
     draft: PlanDraft, node: NodeContext, containerd: Containerd, release: Version
 ) -> tuple[FileChange, ...]:
-    texts = {file.path: text for file in containerd.files if (text := _with_cri_enabled(file))}
+    newest = 3 if release >= (2,) else 2
+    texts = {file.path: text for file in containerd.files if (text := _with_cri_enabled(file, newest))}
     file = containerd.effective_file
-    file = parse_config(file.path, texts.get(file.path, file.text), file.version)
+    file = parse_config(file.path, texts.get(file.path, file.text), newest)
     if file.version == 1:
         raise RefusedError(
             f"{file.path} is in version 1; replace it with what `containerd config dump` prints"
@@ -117,7 +118,7 @@ def _config_changes(
     return tuple(replace(draft.file(path, text), shown=containerd_config) for path, text in texts.items())
 
 
-def _with_cri_enabled(file: ConfigFile) -> str | None:
+def _with_cri_enabled(file: ConfigFile, version_if_bare: int) -> str | None:
     """Return the file's text with the CRI plugin no longer disabled, as Docker's package has it."""
     disabled = file.data.get("disabled_plugins", [])
     kept = [name for name in disabled if name not in (*CRI_TABLES.values(), _IMAGES_TABLE)]
@@ -126,7 +127,7 @@ def _with_cri_enabled(file: ConfigFile) -> str | None:
     document = tomlkit.parse((file.text or "").removeprefix("\ufeff"))
     document["disabled_plugins"] = kept
     if set(file.data) == {"disabled_plugins"} and not kept:
-        document["version"] = 2
+        document["version"] = version_if_bare
     return tomlkit.dumps(document)
 
 
@@ -144,11 +145,11 @@ def _missing(
         if table_at(present, name).get("runtime_type", _RUNC_SHIM) == _RUNC_SHIM
     }
     wanted = merged(wanted, {"containerd": {"runtimes": runtimes}})
+    # Debian builds containerd with another default. From 2.1 on there are two keys, which exclude each other.
     cni = table_at(cri, "cni")
-    if cni.get("bin_dirs") and release >= (2, 1):
-        wanted["cni"] = {"bin_dirs": list(dict.fromkeys([*cni["bin_dirs"], CNI_FOLDER]))}
-    elif not cni.get("bin_dirs"):
-        # Debian builds it with another default.
+    if cni.get("bin_dirs") or (release >= (2, 1) and file.version >= 3 and not cni.get("bin_dir")):
+        wanted["cni"] = {"bin_dirs": list(dict.fromkeys([*cni.get("bin_dirs", ()), CNI_FOLDER]))}
+    else:
         wanted["cni"] = {"bin_dir": CNI_FOLDER}
     pause, images = node.bundle.contents.pause_image, {}
     if file.version < 3:
