@@ -142,7 +142,8 @@ def test_nodes_of_a_named_cluster_get_only_gpuyards_images(lab):
 
 DOCKERS = '# Docker\'s\ndisabled_plugins = ["cri"]\n'
 DEBIANS = 'version = 2\n[plugins."io.containerd.grpc.v1.cri".cni]\nbin_dir = "/usr/lib/cni"\n'
-CGROUPFS = "version = 3\n[plugins.'io.containerd.cri.v1.runtime'.containerd.runtimes.runc.options]\nSystemdCgroup = false\n"
+CGROUPFS = "version = 3\n[plugins.'io.containerd.cri.v1.runtime'.containerd.runtimes.runc.options]\n"
+CGROUPFS += "SystemdCgroup = false\n"
 
 
 @pytest.mark.parametrize(

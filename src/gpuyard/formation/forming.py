@@ -27,6 +27,7 @@ from gpuyard.kube.drain import Nodes
 from gpuyard.remote.parallel import in_parallel
 
 _READY_WAIT_S = 600
+_UPGRADE_STOPPED = "the upgrade has stopped at another host"
 
 
 class Forming:
@@ -165,42 +166,42 @@ class Forming:
             self._save_kubeconfig()
 
     def _upgrade(self, api: Api) -> bool:
-        plan = self._plan
-        leaders = sorted(
-            (host for host in plan.leaders if is_joined(host.facts)),
-            key=lambda host: not host.facts.is_unfinished("upgrade"),
-        )
-        nodes = [
-            *leaders,
-            *(host for host in self._managed() if is_joined(host.facts) and host not in leaders),
-        ]
-        stale = [
-            host for host in leaders if not plan.control_plane_upgrader(host, False)(host.facts).is_empty
-        ]
-        is_going = not stale or self._fit(leaders) == leaders
-        if is_going and plan.is_upgrade:
-            api.update_config(image_settings(plan.bundle.contents))
-        for host in stale:
-            planner = plan.control_plane_upgrader(host, is_first=plan.is_upgrade and host is stale[0])
-            is_going = is_going and self._run_one(host, planner, self._quiet)
+        """Bring the nodes to the wanted release, and return whether all have it."""
+        nodes = [host for host in self._plan.nodes if self._plan.is_managed(host) and is_joined(host.facts)]
+        leaders = [host for host in nodes if host in self._plan.leaders]
+        workers = [host for host in nodes if host not in leaders]
+        is_going = self._upgrade_control_plane(api, leaders, nodes)
 
         def upgrade_kubelet(host: Host) -> None:
             nonlocal is_going
-            planner = plan.kubelet_upgrader(host)
-            if planner(host.facts).is_empty:
+            if (planner := self._plan.kubelet_upgrader(host))(host.facts).is_empty:
                 return
             if not is_going:
-                self._halt([host], "the upgrade has stopped at another host")
+                self._halt([host], _UPGRADE_STOPPED)
             elif not self._run_one(host, planner, self._draining):
                 is_going = False
 
         in_parallel(upgrade_kubelet, self._fit(leaders), 1)
-        in_parallel(upgrade_kubelet, nodes[len(leaders) :], self._draining.at_once)
+        in_parallel(upgrade_kubelet, self._fit(workers), self._draining.at_once)
         if not is_going:
-            self._halt(
-                (host for host in self._managed() if not is_joined(host.facts)), "the upgrade has stopped"
-            )
+            self._halt(filter(self._plan.is_new, self._found.hosts), _UPGRADE_STOPPED)
         return is_going
+
+    def _upgrade_control_plane(self, api: Api, leaders: Sequence[Host], nodes: Sequence[Host]) -> bool:
+        plan = self._plan
+        stale = [host for host in leaders if plan.control_plane_upgrader(host, False)(host.facts).steps]
+        # The upgrade replaces kube-proxy everywhere, so every node must have got the new images.
+        if stale and self._fit(nodes) != nodes:
+            return False
+        if plan.is_upgrade:
+            api.update_config(image_settings(plan.bundle.contents))
+        stale.sort(key=lambda host: not host.facts.is_unfinished("upgrade"))
+        return all(
+            self._run_one(
+                host, plan.control_plane_upgrader(host, plan.is_upgrade and host is stale[0]), self._quiet
+            )
+            for host in stale
+        )
 
     def _join(self, api: Api) -> None:
         if not (joining := [host for host in self._managed() if not is_joined(host.facts)]):

@@ -50,7 +50,9 @@ def plan_control_plane_upgrade(draft: PlanDraft, node: NodeContext, is_first: bo
     running = installed_version(draft.facts, "kube-apiserver")
     if not (is_joined(draft.facts) and node.member.is_control_plane):
         return
-    upgrade = ("apply", "--yes", f"v{node.version}") if is_first else ("node",)
+    # That check wants a pod to run within 15 s, which a cluster that is full of jobs may not manage.
+    apply = ("apply", "--yes", "--ignore-preflight-errors=CreateJob", f"v{node.version}")
+    upgrade = apply if is_first else ("node",)
     step = Step(
         "upgrade",
         f"Back up etcd, and upgrade its control plane to {node.version}",
