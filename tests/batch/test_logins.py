@@ -20,6 +20,7 @@ from gpuyard.client.saved_logins import logins_file, read_logins
 from gpuyard.common.errors import ForbiddenError, GpuyardError, RefusedError
 from tests.support.machines import FakeMachine
 from tests.support.requirements import require_program
+from tests.support.stores import prepare_database
 from tests.support.waiting import until
 from tests.support.yard import GPUYARD, Yard, assert_refused, gpuyard
 
@@ -114,6 +115,23 @@ def test_from_an_invitation_to_a_job_and_out_again(server, tmp_path):
         Connection.from_login(server.url, login).request("GET", "/v1/server")
 
 
+def test_the_dashboard_uses_the_login(server):
+    server.log_in("user7")
+    command = [GPUYARD, "dashboard", "--no-browser"]
+    with subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, text=True) as relay:
+        try:
+            address, _, code = relay.stdout.readline().strip().partition("/dashboard/#login=")
+            key = Connection(server.yard.home, url=address, token=code).request("POST", "/dashboard/login")[
+                "key"
+            ]
+            assert (
+                Connection(server.yard.home, url=address, token=key).request("GET", "/v1/server")["user"]
+                == "user7"
+            )
+        finally:
+            relay.terminate()
+
+
 def test_an_invitation_works_once_and_is_no_token(server):
     stale, invitation = server.invite("user2"), server.invite("user2")
     with pytest.raises(GpuyardError, match="missing or revoked"):
@@ -127,7 +145,9 @@ def test_an_invitation_works_once_and_is_no_token(server):
     assert read_logins()["logins"][server.url]["token"] == token
 
 
+@pytest.mark.both_stores
 def test_an_invitation_expires(tmp_path, monkeypatch):
+    prepare_database(tmp_path / "jobs.db")
     store = Store(tmp_path / "jobs.db")
     with store.transaction():
         code = store.accounts.invite("user1").encode()
