@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -25,8 +25,6 @@ from gpuyard.spec.schema import ClusterSpec
 Say = Callable[[str], None]
 
 _SERVER_UID = 65532
-_ONE_ADDRESS = "Note: users reach the queue through one host; set `address` under [queue] to outlive it."
-_OLD_AGENTS = "Note: some agents are updated only once the nodes that are down are back."
 
 
 class Installed(NamedTuple):
@@ -72,22 +70,26 @@ def install(spec: ClusterSpec, site: Site, say: Say) -> Installed:
     nodes = log_in(spec, site, objects, url, certificate, person).request("GET", "/v1/nodes")["nodes"]
     size = f"{counted(sum(len(each['gpus']) for each in nodes), 'GPU')} on {counted(len(nodes), 'node')}"
     lines = [
-        *([_OLD_AGENTS] if objects.has_old_agents() else []),
-        *(f"Note: {note}." for note in found.sharing.notes),
-        *(
-            [_ONE_ADDRESS]
-            if spec.queue.database and site.hosts and not (spec.queue.address or site.address)
-            else []
-        ),
-        *(
-            f"Note: unset {name}, or commands ignore this login."
-            for name in filter(os.environ.get, LOGIN_OVERRIDES)
-        ),
+        *(f"Note: {note}." for note in _notes(found, objects)),
         f"The queue at {url} has {size}. Your jobs run as {person.name}.",
         "Next: `gpuyard nodes`, `qsub`, `sbatch` or `gpuyard dashboard`. "
         "`gpuyard admit NAME` lets a colleague in.",
     ]
     return Installed(url, person.name, lines)
+
+
+def _notes(found: Comparison, objects: Objects) -> Iterator[str]:
+    queue, site = found.spec.queue, found.site
+    if objects.has_old_agents():
+        yield "some agents are updated only once the nodes that are down are back"
+    yield from found.sharing.notes
+    if queue.database and site.hosts and not (queue.address or site.address):
+        yield "users reach the queue through one host; set `address` under [queue] to outlive it"
+    for name in filter(os.environ.get, LOGIN_OVERRIDES):
+        yield f"unset {name}, or commands ignore this login"
+    if not os.geteuid() and os.environ.get("SUDO_USER", "root") != "root":
+        command = f"sudo gpuyard admit {found.person.name} | gpuyard login -"
+        yield f"the login is root's; to use the queue without sudo, run `{command}`"
 
 
 def plan_removal(spec: ClusterSpec, site: Site) -> list[str]:
