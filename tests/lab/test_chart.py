@@ -168,8 +168,9 @@ def test_an_agent_is_held_to_its_own_node(lab, up):
     )
     leases = ("-n", "kube-node-lease")
     until(lambda: "gpuyard.n3" in lab.kubectl("get", "leases", *leases))
-    for lease in ("n1", "n3"):
-        refusal = as_the_agent(lab, "patch", "lease", lease, *leases, "-p", json.dumps(label))
+    for name in ("gpuyard.n1", "n3"):
+        lease = {"apiVersion": "coordination.k8s.io/v1", "kind": "Lease", "metadata": {"name": name}}
+        refusal = as_the_agent(lab, "create", *leases, "--validate=false", "-f", "-", input=json.dumps(lease))
         assert "only its own node's load" in refusal
     rights = lab.kubectl("auth", "can-i", "--list", f"--as={ACCOUNT}")
     assert not [word for word in ("secrets", "pods", "*.*") if word in rights]
@@ -183,6 +184,7 @@ def test_a_colleague_on_a_laptop(lab, up, tmp_path):
         f"""cd /; umount /media; mount -t tmpfs laptop /media
         mkdir /media/project; cd /media/project; echo mine > input
         {up.out("gpuyard admit user3")}
+        eval "$(gpuyard slurm-commands {tmp_path}/slurm)"
         sbatch --quiet --wait --gpus=1 -o out.log {tmp_path}/job.sh; cat out.log""",
         XDG_CONFIG_HOME=str(tmp_path),
     )

@@ -72,7 +72,7 @@ def install(spec: ClusterSpec, site: Site, say: Say) -> Installed:
     lines = [
         *(f"Note: {note}." for note in _notes(found, objects)),
         f"The queue at {url} has {size}. Your jobs run as {person.name}.",
-        "Next: `gpuyard nodes`, `qsub`, `sbatch` or `gpuyard dashboard`. "
+        "Next: `qsub`, `gpuyard run` or `gpuyard dashboard`. `gpuyard slurm-commands DIR` adds sbatch, and "
         "`gpuyard admit NAME` lets a colleague in.",
     ]
     return Installed(url, person.name, lines)
