@@ -14,7 +14,7 @@ guard = Guard()
 guard.addresses = {addresses!r}
 guard.install()
 """
-_JOB = "echo $GPUYARD_JOB_ID; hostname; until [ -e /tmp/end ]; do sleep 0.2; done; echo whole"
+_JOB = "until [ -e /tmp/end ]; do sleep 0.2; done"
 _STEP_S = 900
 
 
@@ -80,7 +80,7 @@ def live_through_it(user, specs, nodes, contents, gpus="gpu=1"):
     assert "to make" not in user.run(*user.change("up"))
     assert contents() == made
 
-    job = int(user.run("qsub", "-terse", "-b", "y", "-l", gpus, "-shell", "y", _JOB).split()[-1])
+    job = int(user.run("qsub", "-terse", "-cwd", "-b", "y", "-l", gpus, _JOB).split()[-1])
     until(lambda: user.job(job)["state"] == "running", timeout_s=300)
     assert user.node_states() == {old: "busy"}
     said = user.run(*user.change("down", "--wait", 1), status=1)
@@ -97,7 +97,7 @@ def live_through_it(user, specs, nodes, contents, gpus="gpu=1"):
         )
         assert process.poll() is None, log.read_text()
         assert user.node_states() == {old: "draining", new: "idle"}
-        user.run("qsub", "-sync", "y", "-b", "y", "-l", gpus, "true")
+        user.run("qsub", "-sync", "y", "-cwd", "-b", "y", "-l", gpus, "true")
         assert user.job(job)["state"] == "running"
         user.run("gpuyard", "exec", job, "--", "touch", "/tmp/end")
         assert process.wait(_STEP_S) == 0, log.read_text()

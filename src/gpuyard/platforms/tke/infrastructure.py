@@ -1,6 +1,5 @@
 """A TKE cluster that gpuyard makes or finds, and its kubeconfig."""
 
-import json
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property, partial
@@ -21,6 +20,7 @@ from gpuyard.platforms.infrastructure import (
 )
 from gpuyard.platforms.interface import Change, PlanRequest
 from gpuyard.platforms.pools import POOL_TAG, SPEC_TAG, required
+from gpuyard.platforms.tke.endpoint import Endpoint
 from gpuyard.platforms.tke.network import VPC_RANGE, Network, tags_in
 from gpuyard.platforms.tke.requests import MACHINE_LABEL
 from gpuyard.platforms.tke.service import DEFAULT_SYSTEM, TO_BE_MADE, Service, labels_of
@@ -40,7 +40,7 @@ class TkeInfrastructure(ManagedCluster):
         self._tke = required(self.spec.tke)
         self._service = Service(self._tke, self.retries)
         self._network = Network(self, self._service)
-        self._endpoint_error: str | None = None
+        self._endpoint = Endpoint(self._service, lambda: _usable_id(self._read()))
 
     @property
     def place(self) -> str:
@@ -65,8 +65,8 @@ class TkeInfrastructure(ManagedCluster):
     def _live(self) -> Json | None:
         return self._read()
 
-    def _in_cluster(self, live: Json) -> Service:
-        return Service(self._tke.model_copy(update={"cluster": live["ClusterId"]}), self.retries)
+    def _in_cluster(self, cluster: str) -> Service:
+        return Service(self._tke.model_copy(update={"cluster": cluster}), self.retries)
 
     @cached_property
     def _region_zones(self) -> list[str]:
@@ -85,7 +85,7 @@ class TkeInfrastructure(ManagedCluster):
                 self.request.is_whole_cluster
                 and self._live
                 and not self.request.kubeconfig
-                and self._is_extranet() is None
+                and self._endpoint.is_public() is None
             ):
                 yield "the cluster's API has no endpoint; open one in TKE's console, or give a kubeconfig"
             return
@@ -109,9 +109,9 @@ class TkeInfrastructure(ManagedCluster):
                 yield f"TKE may not act in this account yet; open its console, and grant it {_SERVICE_ROLE}"
 
     def removal_obstacles(self) -> Iterator[str]:
-        if not (self.is_own and self._live) or self._live["ClusterStatus"] in (*_BEING_MADE, "Deleting"):
+        if not (self.is_own and (cluster := _usable_id(self._live))):
             return
-        service, name = self._in_cluster(self._live), self.spec.name
+        service, name = self._in_cluster(cluster), self.spec.name
         others = [each["Name"] for each in service.node_pools() if tags_of(each).get(SPEC_TAG) != name]
         others += (
             key
@@ -134,8 +134,7 @@ class TkeInfrastructure(ManagedCluster):
     def pool_request(self) -> PlanRequest:
         if not self.is_own:
             return self.request
-        is_usable = self._live and self._live["ClusterStatus"] not in (*_BEING_MADE, "Deleting")
-        keys: Json = {"cluster": self._live["ClusterId"] if self._live and is_usable else TO_BE_MADE}
+        keys: Json = {"cluster": _usable_id(self._live) or TO_BE_MADE}
         if not self._tke.vpc:
             subnets = self._network.own("subnet")
             keys |= {
@@ -149,16 +148,14 @@ class TkeInfrastructure(ManagedCluster):
         return replace(self.request, spec=with_settings(self.spec, system, **keys))
 
     def removals(self, request: PlanRequest) -> list[Change]:
-        if not self._live or self._live["ClusterStatus"] in (*_BEING_MADE, "Deleting"):
+        if not (cluster := _usable_id(self._live)):
             return []
-        return super().removals(
-            replace(request, spec=with_settings(self.spec, None, cluster=self._live["ClusterId"]))
-        )
+        return super().removals(replace(request, spec=with_settings(self.spec, None, cluster=cluster)))
 
     def _system_pool(self, keys: Json) -> Pool:
         """Keep the pool as it is, or else take the cheapest standard type that is on sale."""
         subnets: dict[str, str] = keys.get("subnets") or self._tke.subnets
-        service = self._in_cluster({"ClusterId": keys["cluster"]})
+        service = self._in_cluster(keys["cluster"])
         for live in (each for each in service.node_pools() if tags_of(each).get(POOL_TAG) == SYSTEM_POOL):
             used = service.scaling_of(live)[1]["SubnetIdSet"]
             zones = [zone for zone, subnet in subnets.items() if subnet in used]
@@ -201,20 +198,7 @@ class TkeInfrastructure(ManagedCluster):
             Resource(
                 "cluster", name, lambda: self._live, self._create, self._delete, dict(settings), self._update
             ),
-            # TKE opens an endpoint only on a cluster that has nodes.
-            Resource(
-                "API endpoint",
-                name,
-                lambda: self._endpoint_status(True),
-                self._open_endpoint,
-                self._close_endpoint,
-                update=lambda status: (
-                    None
-                    if status == "Created"
-                    else Change(name, "Open the API endpoint", self._open_endpoint)
-                ),
-                needs_machines=True,
-            ),
+            self._endpoint.resource(name, partial(self._network.id_of, "security group", "api")),
         ]
 
     def _create(self) -> None:
@@ -277,62 +261,10 @@ class TkeInfrastructure(ManagedCluster):
         self.retries.call(send)
         self.retries.wait(self.spec.name, lambda: "deleting" if self._read() else None)
 
-    def _endpoint_status(self, is_extranet: bool) -> str | None:
-        if not (live := self._read()) or live["ClusterStatus"] in (*_BEING_MADE, "Deleting"):
-            return None
-        answer = self._service.call(
-            "DescribeClusterEndpointStatus", ClusterId=live["ClusterId"], IsExtranet=is_extranet
-        )
-        self._endpoint_error = answer.get("ErrorMsg")
-        return None if answer["Status"] in ("NotFound", "Deleted") else str(answer["Status"])
-
-    def _open_endpoint(self) -> None:
-        billing = {"InternetChargeType": "TRAFFIC_POSTPAID_BY_HOUR", "InternetMaxBandwidthOut": 100}
-        request = {
-            "ClusterId": required(self._read())["ClusterId"],
-            "IsExtranet": True,
-            "SecurityGroup": self._network.id_of("security group", "api"),
-            "ExtensiveParameters": json.dumps({"InternetAccessible": billing}),
-        }
-
-        def open_if_closed() -> None:
-            if self._endpoint_status(True) in (None, "CreateFailed"):
-                self._service.send("CreateClusterEndpoint", request)
-
-        def progress() -> str | None:
-            if (status := self._endpoint_status(True)) == "CreateFailed":
-                raise ServiceError(
-                    f"TKE could not open the endpoint: {self._endpoint_error}; fix that, and try again"
-                )
-            return None if status == "Created" else "opening its API endpoint"
-
-        self.retries.call(open_if_closed)
-        self.retries.wait(self.spec.name, progress)
-
-    def _close_endpoint(self, _: str) -> None:
-        def send() -> None:
-            if self._endpoint_status(True) == "Created":
-                cluster = required(self._read())["ClusterId"]
-                self._service.send("DeleteClusterEndpoint", {"ClusterId": cluster, "IsExtranet": True})
-
-        def progress() -> str | None:
-            self.retries.call(send)
-            return (
-                None if self._endpoint_status(True) in (None, "CreateFailed") else "closing its API endpoint"
-            )
-
-        self.retries.wait(self.spec.name, progress)
-
-    def _is_extranet(self) -> bool | None:
-        """Say which endpoint is open, if any. The one on the internet can be reached from more places."""
-        return next((each for each in (True, False) if self._endpoint_status(each) == "Created"), None)
-
     def kubeconfig(self) -> str | None:
-        if (is_extranet := self._is_extranet()) is None:
-            return None
-        cluster = required(self._read())["ClusterId"]
-        return str(
-            self._service.call("DescribeClusterKubeconfig", ClusterId=cluster, IsExtranet=is_extranet)[
-                "Kubeconfig"
-            ]
-        )
+        return self._endpoint.kubeconfig()
+
+
+def _usable_id(live: Json | None) -> str | None:
+    """Return a cluster's id, unless it is still being made or is being deleted."""
+    return live["ClusterId"] if live and live["ClusterStatus"] not in (*_BEING_MADE, "Deleting") else None
