@@ -82,6 +82,8 @@ def empty(cli, serve, cluster, tmp_path, monkeypatch):
         if platform in ("gke", "gce"):
             from tests.platforms.services.google_project import GoogleProject
 
+            # Long enough to be killed in, with few requests spent on waiting.
+            monkeypatch.setattr("tests.platforms.services.google.OPERATION_S", 1)
             service = serve(GoogleProject)
             monkeypatch.setenv("GOOGLE_APPLICATION_CREDENTIALS", str(accounts.google_key(tmp_path, service)))
             (tmp_path / "gcloud").touch(0o755)
@@ -92,11 +94,13 @@ def empty(cli, serve, cluster, tmp_path, monkeypatch):
             from tests.platforms.services.tencent_account import TencentAccount
 
             service = serve(TencentAccount)
+            service.create_s = service.install_s = 1
             monkeypatch.setenv("TENCENTCLOUD_SECRET_ID", "dummy-id")
             monkeypatch.setenv("TENCENTCLOUD_SECRET_KEY", "dummy-key")
         else:
             from tests.platforms.services.openstack_project import OpenStackProject
 
+            monkeypatch.setattr("tests.platforms.services.openstack.BUILD_S", 1)
             service = serve(OpenStackProject)
             monkeypatch.setenv("OS_CLIENT_CONFIG_FILE", str(write_clouds(tmp_path, service)))
         cli.use(spec_text(platform, service, {"a": POOLS[platform]}))

@@ -82,6 +82,9 @@ class ClusterSteps(ABC):
         """Make the changes that have a plan and a question of their own."""
         return
 
+    def forget_cluster(self) -> None:
+        self.record.forget_cluster()
+
     @abstractmethod
     def removal(self) -> Change | None:
         """Plan to remove the queue, with what it has made the platform create."""
@@ -198,6 +201,14 @@ class VirtualMachineSteps(ClusterSteps):
             except typer.Exit:
                 raise GpuyardError("not every VM is ready, as it says above; try again") from None
         self._has_run = True
+
+    def forget_cluster(self) -> None:
+        from gpuyard.formation.kubeconfig import forget_cluster
+
+        # The kubeconfig may be outside the cluster's folder.
+        if spec := self.record.read():
+            forget_cluster(spec)
+        super().forget_cluster()
 
     def removal(self) -> Change | None:
         from gpuyard.deploy import queue

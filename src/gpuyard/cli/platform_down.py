@@ -136,7 +136,7 @@ class _Teardown:
         """From here on the cluster may not answer, and a `down` that resumes must not ask it."""
         _forget_logins(self._survey)
         if self._is_all_going:
-            self._survey.steps.record.forget_cluster()
+            self._survey.steps.forget_cluster()
 
 
 def _forget_logins(survey: Survey) -> None:
