@@ -14,7 +14,7 @@ ls -d /etc/kubernetes/*.conf /etc/kubernetes/manifests/* /var/lib/etcd/member /e
 ls -d /usr/local/bin/kube* /usr/local/sbin/gpuyard-[cp]*
 ls -d /etc/systemd/system/kubelet* /var/lib/gpuyard/etcd-backups
 ip route show proto 173; ip -o link | grep gpuyard; nft list tables | grep -E 'gpuyard|kube-proxy'
-ctr -n k8s.io containers ls -q
+ctr -n k8s.io containers ls -q; ctr -n k8s.io images ls -q
 exit 0
 """
 
@@ -113,11 +113,11 @@ def _a_host_leaves_once_its_job_has_ended(cluster, host):
     )
     cluster.eventually(lambda: gate.exists() or job.poll() is not None)
     assert gate.exists()
+    assert "jobs are running" in cluster.gpuyard("down", "--yes", "--bundle", cluster.bundle, status=1).stderr
     room.write_spec(room.hosts[:2])
     asked = cluster.gpuyard("up", "--bundle", cluster.bundle, status=1)
     assert f"Drain {host.name} and take it out" in asked.stdout
     assert "add --yes" in asked.stderr
-    assert "jobs are running" in cluster.gpuyard("down", "--yes", "--bundle", cluster.bundle, status=1).stderr
     process, log = cluster.start_up("waiting for 1 running batch job")
     gate.unlink()
     assert (job.wait(LONG_S), process.wait(LONG_S)) == (0, 0), log.read_text()

@@ -153,3 +153,27 @@ def test_a_node_that_is_down_does_not_block_but_a_new_host_does(lab):
 def test_the_virtual_ip_must_be_on_the_control_planes_subnet(lab):
     lab.add(1, 2, 3)
     assert "virtual_ip is not in 10.0.0.0/24" in refusals(lab.plan(THREE.replace("10.0.0.100", "10.1.0.1")))
+
+
+def test_a_clone_does_not_take_the_name_of_a_node_that_is_down(lab):
+    lab.add(1, 2)
+    lab.form()
+    lab.add(3)[0].write("facts/host-name", "gpu02")
+    assert "gpu03: the cluster has another node named gpu02" in refusals(lab.plan(unread=["gpu02"]))
+    assert refusals(lab.plan(hosts=["gpu01", "gpu03"])) == ""
+
+
+@pytest.mark.parametrize(
+    ("spoil", "words"),
+    [
+        (lambda host: host.network("10.0.0.99/24"), "not the address with which it joined"),
+        (lambda host: host.write("facts/host-name", "gpu_2"), "can't be a node's"),
+    ],
+)
+def test_a_node_that_has_lost_its_address_or_name_stays_in_the_roster(lab, spoil, words):
+    lab.add(1, 2, 3)
+    roster = lab.form(THREE)
+    spoil(lab.hosts["gpu02"])
+    plan = lab.plan(THREE)
+    assert words in refusals(plan)
+    assert (plan.roster, plan.leavers, plan.is_blocked) == (roster, [], False)

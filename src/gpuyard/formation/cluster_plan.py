@@ -174,11 +174,12 @@ class ClusterPlan:
     def is_blocked(self) -> bool:
         """Whether nothing may be changed. Trouble with a host that is a node already stops only that host."""
         found = self.found
-        refused = (host for host, plan in self.previews.items() if plan.refusals)
+        refused = (host for host, plan in self.previews.items() if plan.refusals and host.is_for_cluster)
+        listed = {target for pool in self.spec.node_pools().values() for target in pool.targets()}
         return bool(
             self.refusals
             or any(not (found.is_member(host) or found.is_guest(host)) for host in refused)
-            or any(not is_known_node(found, target) for target in found.unread)
+            or any(not is_known_node(found, target) for target in listed & set(found.unread))
         )
 
     def changes(self) -> Iterator[str]:

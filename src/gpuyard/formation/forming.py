@@ -206,9 +206,14 @@ class Forming:
     def _join(self, api: Api) -> None:
         if not (joining := [host for host in self._managed() if not is_joined(host.facts)]):
             return
-        # A host that was installed anew, or whose joining was cut off, may have left its node behind.
+        # A host that was installed anew, or whose joining was cut off, may have left its node and its etcd
+        # member behind.
         for name in {host.node for host in joining} & set(api.nodes()):
             api.delete_node(name)
+        earlier = self._found.earlier
+        for member in earlier.control_plane if earlier and self._found.is_own else ():
+            if member.node in {host.node for host in joining}:
+                forget_etcd_member(self._joined_leader(), member.address)
         with api.bootstrap_token() as token:
             invitation = Invitation(token, api.discovery())
             for host in (each for each in self._plan.leaders if each in joining):
@@ -218,15 +223,16 @@ class Forming:
                 workers, partial(self._plan.join_planner, invitation=invitation), lambda _: self._quiet
             )
 
+    def _joined_leader(self) -> Host:
+        return next(host for host in self._plan.leaders if is_joined(host.facts))
+
     def _join_control_plane(self, api: Api, host: Host, invitation: Invitation) -> None:
         roster = self._plan.roster
-        leader = next(each for each in self._plan.leaders if is_joined(each.facts))
-        sharer, member = roster.member(leader.node), roster.member(host.node)
+        leader = self._joined_leader()
+        sharer = roster.member(leader.node)
         assert sharer
-        assert member
         key = secrets.token_hex(32)
         try:
-            forget_etcd_member(leader, member.address)
             config = sharing_config(sharer, api.state(_READY_WAIT_S).config, key)
             with closing(leader.transport):
                 leader.transport.run(

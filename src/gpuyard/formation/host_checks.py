@@ -8,7 +8,7 @@ from gpuyard.common.json_types import Json
 from gpuyard.common.text import listed
 from gpuyard.common.versions import parse_version
 from gpuyard.formation.host import Host, is_joined, membership
-from gpuyard.formation.roster import NODE_NAME, Member, Roster
+from gpuyard.formation.roster import Member, Roster, is_node_name
 from gpuyard.spec.kubernetes import API_PORT
 
 _NODE_PORTS = (10248, 10249, 10250, 10256)
@@ -19,7 +19,6 @@ _LEAST_FREE = 4 * _GIB
 # kubeadm refuses less.
 _CONTROL_PLANE_MIB = 1700
 _FIRST_WITHOUT_CGROUP_V1 = (1, 35)
-_LONGEST_NAME = 63
 
 
 def ownership_problem(host: Host, roster: Roster) -> str | None:
@@ -42,19 +41,20 @@ def ownership_problem(host: Host, roster: Roster) -> str | None:
 def host_problems(host: Host, roster: Roster, kubelet: Json, version: str) -> Iterator[str]:
     """`kubelet` has the settings that its kubelet will get."""
     member = roster.member(host.node)
-    if not member:
-        yield _address_problem(host)
-    if is_joined(host.facts):
-        return
-    if (
-        not re.fullmatch(NODE_NAME, host.node)
-        or len(host.node) > _LONGEST_NAME
-        or host.node.startswith("localhost")
-    ):
+    if not is_node_name(host.node):
         yield (
             f"its host name, {host.node}, can't be a node's; "
             "give it letters, digits and dashes with `hostnamectl`"
         )
+    elif not any(
+        each.address == str(own.interface.ip)
+        for each in roster.members
+        if each.node == host.node
+        for own in host.machine.addresses
+    ):
+        yield _address_problem(host)
+    if is_joined(host.facts):
+        return
     if abs(offset_s := host.machine.clock_offset_s) > _CLOCK_LIMIT_S:
         side = "ahead of" if offset_s > 0 else "behind"
         yield (

@@ -7,7 +7,7 @@ from uuid import uuid4
 from gpuyard.common.host_names import Target, parse_target
 from gpuyard.formation.host import Host, is_joined
 from gpuyard.formation.machine import Address
-from gpuyard.formation.roster import Member, Roster
+from gpuyard.formation.roster import Member, Roster, is_node_name
 from gpuyard.spec.kubernetes import API_PORT, HOST_PREFIX_LENGTH, PodNetwork
 from gpuyard.spec.schema import ClusterSpec
 
@@ -33,17 +33,18 @@ def lay_out(
 ) -> Roster:
     """Lay out the hosts that gpuyard joins. Those that are `unread` stay as the earlier roster has them.
 
-    A host whose address can't be told is left out. That, and a name that is not valid, are for the
-    preflight checks to report.
+    So does one without a valid name or a clear address, which the preflight checks report.
     """
     settings, leaders = spec.kubernetes, spec.control_plane()
     members = [member for target in unread if (member := member_named(earlier, target))]
     for host in hosts:
         known = earlier.member(host.node) if earlier and is_joined(host.facts) else None
-        if address := _address(spec, host, known):
-            target = host.transport.target
+        target, address = host.transport.target, _address(spec, host, known)
+        if not (address and is_node_name(host.node)):
+            members += filter(None, [known or member_named(earlier, target)])
+        else:
             members.append(
-                Member.model_construct(
+                Member(
                     host=target.name,
                     node=host.node,
                     address=str(address.interface.ip),
@@ -57,7 +58,7 @@ def lay_out(
     network = _pod_network(spec, members)
     if network != "own":
         members = list(_with_pod_ranges(members, IPv4Network(settings.pod_subnet), earlier))
-    roster = Roster.model_construct(
+    roster = Roster(
         name=spec.name,
         id=earlier.id if earlier else uuid4().hex,
         generation=earlier.generation if earlier else 0,

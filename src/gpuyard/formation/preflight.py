@@ -12,7 +12,7 @@ from gpuyard.common.versions import parse_version
 from gpuyard.formation import host_checks, kubeconfig
 from gpuyard.formation.host import Host, is_joined
 from gpuyard.formation.kubeadm_config import kubelet_settings
-from gpuyard.formation.layout import share_a_link
+from gpuyard.formation.layout import member_named, share_a_link
 from gpuyard.formation.roster import Roster
 from gpuyard.formation.situation import Leaver, Situation
 from gpuyard.spec.nodes import parse_taint
@@ -43,8 +43,7 @@ def preflight(found: Situation, roster: Roster, bundle: Bundle, leavers: Sequenc
             problems.append(problem)
             continue
         problems += host_checks.host_problems(host, roster, kubelet, version)
-        is_known = found.earlier and found.earlier.member(host.node)
-        if found.cluster and host.node in found.cluster.nodes and not (is_known or is_joined(host.facts)):
+        if not is_joined(host.facts) and _is_name_taken(found, host):
             problems.append(
                 f"the cluster has another node named {host.node}; rename the host, or delete that node"
             )
@@ -59,6 +58,17 @@ def preflight(found: Situation, roster: Roster, bundle: Bundle, leavers: Sequenc
         )
     findings.cluster += _fixed_settings(found, roster)
     return findings
+
+
+def _is_name_taken(found: Situation, host: Host) -> bool:
+    """Whether another machine is the node of that name. One that was installed anew or replaced is not."""
+    if not (found.cluster and (node := found.cluster.nodes.get(host.node))):
+        return False
+    if not (known := found.earlier and found.earlier.member(host.node)):
+        return True
+    has_its_address = any(str(each.interface.ip) == known.address for each in host.machine.addresses)
+    is_listed_too = any(member_named(found.earlier, target) == known for target in found.unread)
+    return is_listed_too or (node.is_ready and not has_its_address)
 
 
 def _find_twins(hosts: Sequence[Host], roster: Roster, findings: Findings) -> None:

@@ -1,5 +1,6 @@
 """The record of a cluster's members, of which each member keeps a copy."""
 
+import re
 from typing import Annotated
 
 from pydantic import BaseModel, Field
@@ -10,16 +11,25 @@ from gpuyard.hosts.survey.manifest import ROSTER
 from gpuyard.spec.kubernetes import PodNetwork
 
 VERSION = 1
-NODE_NAME = r"[a-z0-9]([a-z0-9-]*[a-z0-9])?(\.[a-z0-9]([a-z0-9-]*[a-z0-9])?)*"
+_NODE_NAME = r"[a-z0-9]([a-z0-9-]*[a-z0-9])?(\.[a-z0-9]([a-z0-9-]*[a-z0-9])?)*"
+_LONGEST_NAME = 63
 
 # One host's copy goes into other hosts' config files, so it must not be able to add lines to them.
 _Address = Annotated[str, Field(pattern=r"^[0-9.]+(/[0-9]+)?$")]
 
 
+def is_node_name(name: str) -> bool:
+    return (
+        bool(re.fullmatch(_NODE_NAME, name))
+        and len(name) <= _LONGEST_NAME
+        and not name.startswith("localhost")
+    )
+
+
 class Member(BaseModel, frozen=True):
     host: str
     """As the spec names it, so that it can be reached once the spec no longer does."""
-    node: Annotated[str, Field(pattern=f"^{NODE_NAME}$")]
+    node: Annotated[str, Field(pattern=f"^{_NODE_NAME}$")]
     address: _Address
     link: _Address
     """The subnet of its address."""

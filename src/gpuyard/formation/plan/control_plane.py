@@ -78,10 +78,11 @@ def plan_virtual_ip(draft: PlanDraft, node: NodeContext, machine: Machine) -> No
     if not (address := node.settings.virtual_ip):
         return
     own = node.member.address
-    device = next(each.device for each in machine.addresses if str(each.interface.ip) == own)
-    # With no peer, keepalived would use multicast, which the later hosts would not listen to.
-    peers = [each.address for each in node.roster.control_plane if each.address != own] or [own]
-    peer_lines = "".join(f"    {peer}\n" for peer in peers)
+    # A host that has lost its address is refused, and this is then only a preview.
+    device = next((each.device for each in machine.addresses if str(each.interface.ip) == own), "")
+    peers = "".join(f"    {each.address}\n" for each in node.roster.control_plane if each.address != own)
+    # Many switches drop multicast.
+    unicast = peers and f"  unicast_src_ip {own}\n  unicast_peer {{\n{peers}  }}\n"
     # All hosts rank the same, so the address moves only when its holder is lost or unfit.
     config = f"""{OWN_FILE}global_defs {{
   script_user root
@@ -97,10 +98,7 @@ vrrp_instance kubernetes {{
   interface {device}
   virtual_router_id {int(IPv4Address(address)) % 255 + 1}
   priority 100
-  unicast_src_ip {own}
-  unicast_peer {{
-{peer_lines}  }}
-  virtual_ipaddress {{
+{unicast}  virtual_ipaddress {{
     {address}/32
   }}
   track_script {{

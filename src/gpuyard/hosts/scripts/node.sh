@@ -28,7 +28,12 @@ load_image() {
 
 release_image() { node_ctr images label "$1" io.cri-containerd.pinned= gpuyard.io/loaded=; }
 
-remove_images() { for image in $(loaded_images); do node_ctr images rm "$image"; done; }
+# The CRI plugin gives each image further names, which would keep it on the disk.
+remove_images() {
+  for digest in $(node_ctr images ls 'labels."gpuyard.io/loaded"' | grep -oE 'sha256:[0-9a-f]{64}'); do
+    for image in $(node_ctr images ls -q "target.digest==\"$digest\""); do node_ctr images rm "$image"; done
+  done
+}
 
 enable_forwarding() {
   modprobe -a overlay br_netfilter
