@@ -154,27 +154,27 @@ async def report_as_the_agents(state):
 
 
 async def serve_the_reports(state):
-    """Every GPU has a job of its own, and each is so young that every report makes it be stored."""
+    """Every GPU has a job of its own, and each is so young that every report makes it due to be stored."""
     options = {"namespace": "default", "image": None, "slots": None}
     nodes = ClusterNodes(Api(Path(state, "kubeconfig")), Config(), "bench", options)
     await nodes.cache.load()
     async with open_dispatcher(Path(state, "jobs.db"), NamedPods(FakeNodes(h100_nodes(NODES)))) as dispatcher:
         await service_of(dispatcher).submit([Submission("job", JobOptions(gpus=1), LAUNCH)] * (8 * NODES))
         serving = asyncio.create_task(StatsService(dispatcher).run(ClusterSamples(nodes)))
-        await asyncio.sleep(REPORT_S)
+        # A sample counts only if its job had begun a second before.
+        await asyncio.sleep(1)
         with subprocess.Popen([sys.executable, "-m", __spec__.name, "report_as_the_agents", state]) as agents:
-            while not dispatcher.stats.live:
-                assert agents.poll() is None
-                await asyncio.sleep(0.1)
-            before, began = time.process_time(), time.monotonic()
-            while len(dispatcher.stats.live) < 8 * NODES or time.monotonic() < began + WINDOW_S:
+            while len(dispatcher.stats.live) < 8 * NODES:
                 assert agents.poll() is None
                 await asyncio.sleep(0.5)
-            cores = (time.process_time() - before) / (seconds := time.monotonic() - began)
+            before, began = time.process_time(), time.time()
+            await asyncio.sleep(WINDOW_S)
+            cores = (time.process_time() - before) / (time.time() - began)
+            fresh = sum(each.time > began for each in nodes.loads.reports.values())
             agents.kill()
         serving.cancel()
         await asyncio.wait([serving])
-    print(json.dumps([cores, seconds]))
+    print(json.dumps([cores, fresh]))
 
 
 def cluster_cost(folder):
@@ -182,10 +182,10 @@ def cluster_cost(folder):
     try:
         lab.up(nodes=0)
         command = [lab.state / "in", sys.executable, "-m", __spec__.name, "serve_the_reports", lab.state]
-        cores, seconds = json.loads(subprocess.check_output(command))
+        cores, fresh = json.loads(subprocess.check_output(command))
     finally:
         lab.down()
-    figures = f"{8 * NODES:,} jobs, each stored after each report, over {seconds:.0f} s"
+    figures = f"{8 * NODES:,} jobs, and {fresh:,} nodes' reports in {WINDOW_S} s"
     return Result(
         f"The server's load from {NODES:,} nodes' reports, % of a core", 100 * cores, 10, False, figures
     )

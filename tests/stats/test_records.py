@@ -3,6 +3,7 @@
 import json
 import time
 from pathlib import Path
+from statistics import fmean
 
 import pytest
 from hypothesis import given, settings
@@ -25,16 +26,24 @@ FORMATS = Path(__file__).parents[1] / "formats"
 
 @settings(max_examples=30)
 @given(st.lists(st.tuples(st.floats(0.01, 3000), st.integers(0, 100)), min_size=1, max_size=40))
-def test_a_curve_is_bounded_and_keeps_the_mean_and_the_peak(spans):
-    mean, peak, now = Curve(1), Curve(1, is_peak=True), 0
+def test_a_curve_is_bounded_keeps_the_peak_and_has_no_gap_of_its_own(spans):
+    curve, now = Curve(1, is_peak=True), 0
     for seconds, value in spans:
-        mean.add(now, now + seconds, value)
-        peak.add(now, now := now + seconds, value)
-    values = mean.to_json()["values"]
-    assert len(values) <= MOST_POINTS
-    area = sum(value * min(mean.step_s, now - at * mean.step_s) for at, value in enumerate(values))
-    assert area / now == approx(sum(seconds * value for seconds, value in spans) / now, abs=0.02)
-    assert max(peak.to_json()["values"]) == max(value for _, value in spans)
+        curve.add(now, now := now + seconds, value)
+    values = curve.to_json()["values"]
+    assert now / curve.step_s - 2 <= len(values) <= MOST_POINTS
+    assert None not in values
+    assert max(values) == max(value for _, value in spans)
+
+
+@pytest.mark.parametrize("count", [7, 240, 241, 1999])
+def test_a_curves_points_are_the_means_of_their_samples(count):
+    curve, samples = Curve(10), [number * 37 % 100 for number in range(count)]
+    for number, value in enumerate(samples):
+        curve.add(number * 10, number * 10 + 10, value)
+    size = round(curve.step_s / 10)
+    means = [fmean(samples[at : at + size]) for at in range(0, count, size)]
+    assert curve.to_json()["values"] == approx(means, abs=0.01)
 
 
 @with_queue
@@ -99,6 +108,21 @@ async def test_a_task_without_a_sample_stores_nothing_and_has_its_own_cpu_figure
 
 
 @with_queue
+async def test_many_records_are_stored_in_turns_and_ended_ones_at_once(queue, monkeypatch):
+    monkeypatch.setattr("gpuyard.batch.stats.recorder._MOST_SAVED_AT_ONCE", 2)
+    sampled, stored = Sampled(queue), []
+    for _ in range(5):
+        sampled.feed(job := await sampled.start(10, gpus=1), [10], (50,))
+    await queue.end(job)
+    for _ in range(2):
+        sampled.service.save()
+        stored.append(
+            sorted(row[0] for row in queue.dispatcher.store._execute("SELECT job FROM attempt_stats"))
+        )
+    assert stored == [[1, 2, 5], [1, 2, 3, 4, 5]]
+
+
+@with_queue
 async def test_other_users_get_the_summary_without_the_curves(queue):
     sampled = Sampled(queue)
     job = await sampled.start(20, gpus=1)
@@ -114,7 +138,8 @@ async def test_other_users_get_the_summary_without_the_curves(queue):
 async def test_usage_divides_readings_between_periods_and_counts_plain_pods(queue):
     sampled = Sampled(queue)
     job = await sampled.start(5 * 3600, gpus=1)
-    sampled.feed(job, every(10, 5 * 3600), (25, 1, 100))
+    for at in range(0, 5 * 3600, 30):
+        sampled.feed(job, every(at + 10, at + 30), (25, 1, 100))
     start, recorder = queue.attempt(job).allocation.start, queue.dispatcher.stats
     recorder.hold_outside({"web": 2}, start, start + 1800)
     recorder.count_outside("web", GpuTotals(start, start + 1800, 0, 3600, 900, 7200))
@@ -147,6 +172,8 @@ async def test_a_gpu_is_called_unused_only_on_enough_readings(queue, ran_s, time
 def test_version_1_of_a_record_and_of_a_report_opens_whole():
     record, report = ((FORMATS / f"{name}-1.json").read_text() for name in ("attempt-stats", "load-report"))
     assert json.loads(AttemptRecord.decode(record).encode()) == json.loads(record)
+    (gpu,) = AttemptRecord.decode(record).hosts["gpu01"].gpus.values()
+    assert gpu.curves["busy_percent"].to_json() == {"step_s": 10, "values": [80, None, 60]}
     assert json.loads(LoadReport.model_validate_json(report).model_dump_json()) == json.loads(report)
 
 

@@ -1,5 +1,6 @@
 """`Curve`: one figure over an attempt's time, in a bounded number of points."""
 
+import base64
 import math
 from array import array
 
@@ -25,17 +26,21 @@ class Curve:
         """Take a value for a span, which is counted from the attempt's start and follows the last span."""
         while end_s > self.step_s * MOST_POINTS:
             self._double_step()
-        points, step_s = self._points, self.step_s
-        for index in range(max(int(begin_s / step_s), len(points) - 1, 0), math.ceil(end_s / step_s)):
-            seconds = min(end_s, (index + 1) * step_s) - max(begin_s, index * step_s)
-            if seconds <= 0:
-                continue
-            if index < len(points):
-                points[index] = self._merged(points[index], self._last_s, value, seconds)
-                self._last_s += seconds
-            else:
-                points.extend([*[math.nan] * (index - len(points)), value])
-                self._last_s = seconds
+        points, step_s, seconds = self._points, self.step_s, end_s - begin_s
+        # A short span counts in the step that has its middle, and a long one in each that it covers.
+        count = int((end_s - (seconds / 2 if seconds < step_s + step_s else step_s)) / step_s) + 1
+        if count <= len(points):
+            last, last_s = points[-1], self._last_s
+            self._last_s += seconds
+            points[-1] = (
+                max(last, value) if self.is_peak else (last * last_s + value * seconds) / self._last_s
+            )
+            return
+        self._last_s = seconds if seconds < step_s else step_s
+        if count > len(points) + 1:
+            points.extend([math.nan] * (int(begin_s / step_s) - len(points)))
+            points.extend([value] * (count - 1 - len(points)))
+        points.append(value)
 
     def _merged(self, first: float, first_s: float, second: float, second_s: float) -> float:
         if math.isnan(first) or math.isnan(second):
@@ -62,9 +67,10 @@ class Curve:
         ]
         return {"step_s": self.step_s, "values": values}
 
-    def encode(self) -> Json:
-        return self.to_json() | {"last_s": self._last_s}
+    def encode(self) -> list[float | str]:
+        """The points are little-endian 32-bit floats in base64, which is far quicker to write than text."""
+        return [self.step_s, self._last_s, base64.b64encode(self._points).decode()]
 
-    def restore(self, stored: Json) -> None:
-        self.step_s, self._last_s = stored["step_s"], stored["last_s"]
-        self._points = array("f", [math.nan if each is None else each for each in stored["values"]])
+    def restore(self, stored: tuple[float, float, str]) -> None:
+        self.step_s, self._last_s, points = stored
+        self._points = array("f", base64.b64decode(points))

@@ -1,7 +1,7 @@
 """An attempt's record: the sums, peaks and curves that its samples come to, and their stored form."""
 
 import json
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 
 from gpuyard.batch.stats.curve import Curve
 from gpuyard.batch.stats.totals import GpuTotals
@@ -72,8 +72,10 @@ class HostRecord:
     gpus: dict[str, GpuRecord] = field(default_factory=dict)
     curves: dict[str, Curve] = field(default_factory=dict)
 
-    def add(self, sample: HolderSample, start: float, interval_s: float, idle_below: float) -> GpuTotals:
-        """Take a sample that is later than the last, and of GPUs that are in `gpus`. Returns what it adds."""
+    def add(
+        self, sample: HolderSample, start: float, interval_s: float, idle_below: float, totals: GpuTotals
+    ) -> None:
+        """Take a sample that is later than the last, and of GPUs that are in `gpus`. It adds to `totals` too."""
         end_s = sample.time - start
         since_last_s = end_s - self.until_s
         if not self.until_s:
@@ -84,7 +86,8 @@ class HostRecord:
         else:
             begin_s = self.until_s
         self.until_s, self.interval_s = end_s, interval_s
-        totals, is_idle = GpuTotals(start + begin_s, sample.time), 0 < len(sample.gpus) == len(self.gpus)
+        totals.first_at, totals.last_at = min(totals.first_at, start + begin_s), sample.time
+        is_idle = 0 < len(sample.gpus) == len(self.gpus)
         for use in sample.gpus:
             self.gpus[use.id].add(use, begin_s, end_s, since_last_s, totals)
             is_idle &= use.busy_percent is not None and use.busy_percent < idle_below
@@ -99,7 +102,6 @@ class HostRecord:
         if sample.memory_mib is not None:
             self.peak_memory_mib = max(sample.memory_mib, self.peak_memory_mib or 0)
             self.curves["memory_mib"].add(begin_s, end_s, sample.memory_mib)
-        return totals
 
     def extend_to(self, start: float, ended_at: float) -> GpuTotals:
         """Let the GPUs' last sample stand for the rest of the attempt, unless that is too long."""
@@ -157,7 +159,7 @@ class AttemptRecord:
 
 
 def _encoded(record: GpuRecord | HostRecord) -> Json:
-    values = {each.name: getattr(record, each.name) for each in fields(record)}
+    values = {name: getattr(record, name) for name in record.__dataclass_fields__}
     return values | {"curves": {name: curve.encode() for name, curve in record.curves.items()}}
 
 

@@ -1,10 +1,12 @@
 """`Recorder`: keeps the records of the attempts that are being sampled, and stores them now and then."""
 
+import math
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field
+from itertools import islice
 
 from gpuyard.batch.state.attempt import Attempt
 from gpuyard.batch.state.events import Effects
@@ -23,8 +25,9 @@ from gpuyard.hardware.sampling.samples import GpuUse, HolderSample
 from gpuyard.jobs.types import WHOLE, AttemptId
 from gpuyard.scheduler.nodes import Card, Grant
 
-# A crash of the server loses at most this part of a record, and at most this time.
+# A record is due to be stored once this part of it is new, or this much time.
 _UNSAVED_PART, _MOST_UNSAVED_S = 0.05, 900
+_MOST_SAVED_AT_ONCE = 100
 _OUTSIDE_UNSAVED_S = 60
 _SHORTEST_S = 1
 
@@ -94,28 +97,28 @@ class Recorder:
         self,
         attempt: Attempt,
         grant: Grant,
-        cards: Mapping[str, Card],
-        sample: HolderSample,
+        cards: Iterable[Card],
+        samples: Sequence[HolderSample],
         interval_s: float,
         idle_below: float,
     ) -> LiveRecord:
-        """`cards` are those of the grant's node, by id."""
+        """Take samples from one host, oldest first. `cards` are that host's."""
         if not (live := self.live.get(attempt.id)):
             live = self.live[attempt.id] = LiveRecord(attempt, self.record(attempt.id))
             live.ended_at = self.ended_on(grant.node).get(attempt)
-        live.attempt, start = attempt, attempt.allocation.start
+        live.attempt, start, totals = attempt, attempt.allocation.start, GpuTotals(math.inf, 0)
         if not (host := live.record.hosts.get(grant.node)):
             host = live.record.hosts[grant.node] = HostRecord(interval_s, curves=host_curves(interval_s))
-        if sample.time - start <= host.until_s:
-            return live
-        for use in sample.gpus:
-            if use.id not in host.gpus:
-                host.gpus[use.id] = _new_gpu(use, host, grant, cards)
-        totals = host.add(sample, start, interval_s, idle_below)
-        if sample.gpus:
+        for sample in samples:
+            if sample.time - start > host.until_s:
+                for use in sample.gpus:
+                    if use.id not in host.gpus:
+                        host.gpus[use.id] = _new_gpu(use, host, grant, cards)
+                host.add(sample, start, interval_s, idle_below, totals)
+        if totals.last_at and host.gpus:
             account = attempt.allocation.scheduling_class.account
             live.unsaved.count(account.user, account.project, totals)
-        if sample.time - live.saved_at >= min(host.until_s * _UNSAVED_PART, _MOST_UNSAVED_S):
+        if totals.last_at - live.saved_at >= min(host.until_s * _UNSAVED_PART, _MOST_UNSAVED_S):
             self.save_soon(live)
         return live
 
@@ -144,16 +147,20 @@ class Recorder:
         )
         if not (self._due or has_outside):
             return
+        # The others keep their place in line.
+        saved = dict(islice(self._due.items(), None if everything else _MOST_SAVED_AT_ONCE))
+        saved |= {key: live for key, live in self._due.items() if live.ended_at}
         more = HourlyTotals()
-        for user, project, totals in self._unsaved(self._due.values()):
+        for user, project, totals in self._unsaved(saved.values()):
             more.count(user, project, totals)
         with self._store.transaction():
-            self._store.stats.save({key: live.record for key, live in self._due.items()}, more)
-        for key, live in self._due.items():
+            self._store.stats.save({key: live.record for key, live in saved.items()}, more)
+        for key, live in saved.items():
             live.unsaved, live.saved_at = HourlyTotals(), now
+            del self._due[key]
             if live.ended_at and live.attempt not in self.ended_on(live.attempt.host_grants[0].node):
                 del self.live[key]
-        self._due, self._outside, self._outside_saved_at = {}, HourlyTotals(), now
+        self._outside, self._outside_saved_at = HourlyTotals(), now
 
     def _finish(self, attempt: Attempt) -> None:
         for grant in attempt.host_grants:
@@ -206,11 +213,11 @@ class Recorder:
         return {gpu.card: gpu.last for gpu in host.gpus.values() if gpu.last} if host else {}
 
 
-def _new_gpu(use: GpuUse, host: HostRecord, grant: Grant, cards: Mapping[str, Card]) -> GpuRecord:
+def _new_gpu(use: GpuUse, host: HostRecord, grant: Grant, cards: Iterable[Card]) -> GpuRecord:
     # A device plugin's cards are alike, so any of the grant's describes the GPU that the kubelet has picked.
     taken = {gpu.card for gpu in host.gpus.values()}
     name = use.id if use.id in grant.cards else next((each for each in grant.cards if each not in taken), "")
-    card = cards.get(name) or Card(name, "", "")
+    card = next((each for each in cards if each.id == name), None) or Card(name, "", "")
     gpu = GpuRecord(
         use.id, name, grant.share / WHOLE, card.model or None, card.pci_ids, card.mig, card.memory_mib
     )

@@ -73,11 +73,9 @@ class StatsService:
         # Whoever suspends a job knows that it holds its GPUs.
         idle_below = 0 if attempt.is_suspended else queue.idle_below_percent
         node = dispatcher.state.cluster.nodes.get(grant.node)
-        cards = {card.id: card for card in node.shape.cards.values()} if node else {}
-        live = None
-        for sample in samples:
-            live = self.recorder.add(attempt, grant, cards, sample, interval_s, idle_below)
-        if not live or live.ended_at or attempt.stop_signal:
+        cards = node.shape.cards.values() if node else ()
+        live = self.recorder.add(attempt, grant, cards, samples, interval_s, idle_below)
+        if live.ended_at or attempt.stop_signal:
             return
         if grant.share < WHOLE and (reason := _over_its_share(live, grant)):
             dispatcher.interrupt(attempt, "gpu_memory", reason)

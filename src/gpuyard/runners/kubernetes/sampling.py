@@ -68,8 +68,9 @@ class ClusterSamples:
         for pod, samples in report.pods.items():
             for attempt, grant, ended_at in runs.get(pod, ()):
                 begin = attempt.allocation.start + min(report.interval_s, SETTLING_S)
-                own = [each for each in samples if begin <= each.time <= min(ended_at, report.time)]
-                service.take(attempt, grant, own, report.interval_s)
+                end = min(ended_at, report.time)
+                if own := [each for each in samples if begin <= each.time <= end]:
+                    service.take(attempt, grant, own, report.interval_s)
             is_the_queues = pod.startswith(f"{self._cache.namespace}/gpuyard-")
             if not is_the_queues or (host and pod in host.tenants):
                 # A report comes again when the watch starts anew.
