@@ -75,7 +75,7 @@ class HostRecord:
     def add(
         self, sample: HolderSample, start: float, interval_s: float, idle_below: float, totals: GpuTotals
     ) -> None:
-        """Take a sample that is later than the last, and of GPUs that are in `gpus`. It adds to `totals` too."""
+        """Take a sample, into `totals` too. It is later than the last, and its GPUs are in `gpus`."""
         end_s = sample.time - start
         since_last_s = end_s - self.until_s
         if not self.until_s:
