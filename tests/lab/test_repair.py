@@ -48,7 +48,7 @@ class Fleet:
                 node, "repair-agent", "--bound-object-kind=Node", f"--bound-object-name={node}"
             )
             self.start_agent(node)
-        self.yard = ClusterYard(lab, folder / "yard", "[repair_limits]\nat_once = 1")
+        self.yard = ClusterYard(lab, folder / "yard", "[repair_limits]\nat_once = 1\nbreaker_minutes = 0")
         self.yard.home.config.write_text(f'repair = "reboot"\n{self.yard.home.config.read_text()}')
         self.yard.kubeconfig = self._write_kubeconfig("server", "repair-server")
         self.yard.start_server()
