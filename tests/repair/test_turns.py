@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpuyard.repair.messages import Report, Request, Turns
+from gpuyard.repair.messages import Report, Request, Turn, Turns
 from gpuyard.repair.turns import Fleet, Limits, NodeState, decide
 
 LIMITS = Limits(at_once=2, breaker_percent=25, breaker_s=600)
@@ -66,6 +66,14 @@ def test_a_node_that_never_comes_back_keeps_its_turn_until_it_leaves_the_cluster
 @pytest.mark.parametrize("state", [EMPTY._replace(is_up=False), EMPTY._replace(drained_at=5)])
 def test_a_node_that_someone_has_cordoned_or_drained_is_not_rebooted(state):
     assert not decide(Fleet(), {"n0": asking("reboot")}, lambda _: state, LIMITS, 1000).turns
+
+
+def test_a_cordoned_node_is_rebooted_if_a_manager_has_ordered_that():
+    order = Turn(id="a", step="reboot", stage="draining", since=5, is_ordered=True, drained_at=5)
+    reports, state = {"n0": asking("reboot", is_draining=True)}, NodeState(False, True, 5)
+    assert stages(decide(Fleet(turns={"n0": order}), reports, lambda _: state, LIMITS, 1000)) == {
+        "n0": "acting"
+    }
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ from gpuyard.agent.offer import Offer
 from gpuyard.common.text import counted, printable
 from gpuyard.hardware.inventory import Fault
 from gpuyard.health.links import LINK_FAULTS
+from gpuyard.health.repairs import REPAIR
 from gpuyard.kube.names import HEALTHY, LINKED, OFFERED, WORKING
 from gpuyard.kube.node import Condition
 
@@ -76,7 +77,8 @@ def _offered(offer: Offer) -> Condition:
 
 
 def events(kind: str, old: Condition | None, new: Condition | None) -> Iterator[NodeEvent]:
-    if kind not in _EVENT_REASONS:
+    # A repair has events of its own, and holds healthy GPUs too.
+    if kind not in _EVENT_REASONS or (new and new.reason == REPAIR):
         return
     before, after = (
         {found[1]: found[0] for found in _LINE.finditer(each.message if each else "")} for each in (old, new)

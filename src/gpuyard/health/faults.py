@@ -142,7 +142,9 @@ def _xid_fault(logged: LoggedXid) -> Fault:
     action = xid_action(logged.xid)
     if _needs_reboot(logged):
         fix = XID_FIXES["reboot"]
-    elif logged.recovery and action != "reset_gpu":
+    elif action == "reset_gpu":
+        fix = "reset it with `gpuyard gpu repair`, or reboot"
+    elif logged.recovery:
         fix = f"{recovery_numbered(logged.recovery).fix}, then `gpuyard gpu enable` it"
     else:
         fix = f"{XID_FIXES.get(action, XID_FIXES['look_up'])}, then `gpuyard gpu enable` it"

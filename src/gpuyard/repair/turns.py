@@ -62,7 +62,10 @@ def decide(
     # The node with the oldest fault goes first.
     for node in sorted(requests, key=lambda node: (min(incidents.get(node, {}).values(), default=0), node)):
         request, turn, state = requests[node], turns.get(node), state_of(node)
-        if request.has_begun or not (state and state.is_up) or (turn and turn.id != request.id):
+        if request.has_begun or not state or (turn and turn.id != request.id):
+            continue
+        # A manager may well cordon a node before ordering its reboot.
+        if not state.is_up and not (turn and turn.is_ordered):
             continue
         is_reboot = request.step == "reboot"
         # Someone may be working on a node that a manager has drained.

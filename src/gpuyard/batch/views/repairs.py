@@ -64,7 +64,12 @@ class RepairQueries:
             return counted(tasks, "task")
         if not (report and report.request):
             return "the node to answer"
-        if node in state.cluster.nodes and (outage := outage_of(state.cluster.nodes[node])):
+        is_ordered = node in fleet.turns and fleet.turns[node].is_ordered
+        if (
+            not is_ordered
+            and node in state.cluster.nodes
+            and (outage := outage_of(state.cluster.nodes[node]))
+        ):
             return f"the node to be back: {outage}"
         return report.request.waits_for or "its turn"
 
