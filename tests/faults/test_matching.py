@@ -160,6 +160,17 @@ async def test_no_other_end_waits_for_a_fault(queue, gpus, result):
 
 
 @with_queue
+async def test_a_job_that_asks_to_run_again_does_so_at_once_and_also_after_a_fault(queue):
+    await wait_for_faults(queue, 600)
+    job = await queue.submit(gpus=1, kind="batch")
+    await queue.end(job, 99)
+    queue.runner.signal = lambda attempt, name: None
+    await break_gpus(queue, *cards_of(queue, job))
+    await queue.end(job, 99)
+    assert [each["cause"] for each in runs_of(queue, job)] == ["rerun", "hardware", None]
+
+
+@with_queue
 async def test_tasks_that_fail_by_themselves_do_not_hold_up_the_next(queue):
     await wait_for_faults(queue, 0.01)
     job = await queue.submit(gpus=1, rerun=True)

@@ -20,7 +20,7 @@ def xid_line(card, xid=79):
 
 
 def amd_line(card):
-    return f"amdgpu {card}: amdgpu: GPU reset(2) failed"
+    return f"amdgpu {card}: amdgpu: 2 uncorrectable hardware errors detected in umc block"
 
 
 def machine_with(folder, vendor="nvidia"):
@@ -47,7 +47,8 @@ def qsub(yard, name, options):
 
 
 @pytest.mark.parametrize(
-    ("vendor", "line", "words"), [("nvidia", xid_line, "Xid 79"), ("amd", amd_line, "it has hung")]
+    ("vendor", "line", "words"),
+    [("nvidia", xid_line, "Xid 79"), pytest.param("amd", amd_line, "uncorrectable", marks=pytest.mark.slow)],
 )
 def test_a_line_in_the_log_moves_one_job_and_fails_another(new_yard, tmp_path, vendor, line, words):
     machine = machine_with(tmp_path, vendor)
@@ -90,7 +91,7 @@ def test_a_fault_that_lets_work_go_on_only_drains(new_yard, tmp_path):
     assert yard.submit("next", gpus=3)["state"] == "pending"
 
 
-@pytest.mark.parametrize("kills_server", [False, True])
+@pytest.mark.parametrize("kills_server", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_a_job_that_has_failed_is_matched_with_a_later_line(new_yard, tmp_path, kills_server):
     machine = machine_with(tmp_path)
     yard = new_yard(machine.root)
@@ -109,6 +110,7 @@ def test_a_job_that_has_failed_is_matched_with_a_later_line(new_yard, tmp_path, 
     assert [(each["cause"], each["exit_status"]) for each in records] == [("hardware", 1), (None, 0)]
 
 
+@pytest.mark.slow
 def test_a_failure_makes_the_server_read_the_counters_of_an_amd_card(new_yard, tmp_path):
     machine = machine_with(tmp_path, "amd")
     yard = new_yard(machine.root)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from gpuyard.batch.state.attempt import Attempt, Interruption
 from gpuyard.batch.state.job import FaultRecord
 from gpuyard.batch.state.nodes import whole_gpu
+from gpuyard.batch.state.outcomes import asks_to_run_again
 from gpuyard.common.json_types import Json
 from gpuyard.common.text import listed
 from gpuyard.jobs.types import ExitResult, TaskId
@@ -76,7 +77,8 @@ class FaultMatcher:
         """Whether a fault that explains this end may be yet to come."""
         if not (self.rules.wait_s and may_be_hardware(attempt, result)):
             return False
-        return not (result.cause or result.exit_status in _NOT_RUN or self.interruption(attempt, True))
+        is_explained = result.cause or result.exit_status in _NOT_RUN or asks_to_run_again(attempt, result)
+        return not (is_explained or self.interruption(attempt, True))
 
     def keeps_resources(self, attempt: Attempt, now: float) -> bool:
         """A suspect GPU gets no other task. That would only slow an owner whose tasks fail by themselves."""

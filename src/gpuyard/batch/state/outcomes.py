@@ -16,9 +16,10 @@ def next_state(attempt: Attempt, result: ExitResult) -> tuple[ExitResult, TaskSt
     spec = attempt.job.spec
     # A task that succeeded before the signal came has nothing to lose.
     if (interruption := attempt.interruption) and result.state != "succeeded":
-        result = replace(result, cancelled=False, cause=interruption["cause"], reason=interruption["reason"])
         # An owner who asks for retries has said that the task is safe to run twice.
-        may_rerun = spec.scheduling_class.rerunnable or (result.cause == "hardware" and spec.options.retries)
+        is_retried = interruption["cause"] == "hardware" and spec.options.retries
+        may_rerun = spec.scheduling_class.rerunnable or is_retried or asks_to_run_again(attempt, result)
+        result = replace(result, cancelled=False, cause=interruption["cause"], reason=interruption["reason"])
         return _again(attempt, result) if interruption["requeue"] and may_rerun else (result, "failed")
     # A task that is warned may save its work and exit by itself, with any status.
     is_interrupted = result.cancelled or result.cause == "lost" or attempt.warned_until is not None
@@ -29,8 +30,7 @@ def next_state(attempt: Attempt, result: ExitResult) -> tuple[ExitResult, TaskSt
         return _again(attempt, replace(result, cause="rerun", reason=None))
     if attempt.is_cancelled:
         return result, result.state
-    has_saved = result.was_warned and not result.cause and not result.cancelled
-    if spec.options.requeue_at_limit and (result.cause == "runtime" or has_saved):
+    if _is_requeued_at_limit(attempt, result):
         reason = result.reason or "it ended after the warning of its run time's end"
         return _again(attempt, replace(result, cause="runtime", reason=reason))
     action = spec.dialect.exit_action(result)
@@ -41,6 +41,15 @@ def next_state(attempt: Attempt, result: ExitResult) -> tuple[ExitResult, TaskSt
     if action == "rerun" or (result.cause == "lost" and spec.scheduling_class.rerunnable):
         return _again(attempt, result)
     return result, result.state
+
+
+def asks_to_run_again(attempt: Attempt, result: ExitResult) -> bool:
+    return attempt.job.spec.dialect.exit_action(result) == "rerun" or _is_requeued_at_limit(attempt, result)
+
+
+def _is_requeued_at_limit(attempt: Attempt, result: ExitResult) -> bool:
+    has_saved = result.was_warned and not result.cause and not result.cancelled
+    return attempt.job.spec.options.requeue_at_limit and (result.cause == "runtime" or has_saved)
 
 
 def _again(attempt: Attempt, result: ExitResult) -> tuple[ExitResult, TaskState]:

@@ -28,6 +28,7 @@ from gpuyard.runners.kubernetes.collector import Collector
 from gpuyard.runners.kubernetes.commands.table import CommandTable
 from gpuyard.runners.kubernetes.folders.travel import TravellingFolder
 from gpuyard.runners.kubernetes.hooks import run_hook
+from gpuyard.runners.kubernetes.pods.gpu_checks import await_gpu_checks
 from gpuyard.runners.kubernetes.pods.manager import Pod, PodManager
 from gpuyard.runners.kubernetes.pods.startup import GangStartup, RequeueError, Wakeup
 from gpuyard.runners.kubernetes.worker.deadlines import Deadlines
@@ -284,6 +285,8 @@ class PodAttempt:
         for pod in self.pods:
             await self.folder.fill(pod)
         if not self.has_passed_prolog:
+            if not self._is_dispatch_stored:
+                await await_gpu_checks(self.attempt, self.pods, self._startup, self._report_progress)
             if not await run_hook("prolog", self.attempt, self._manager.cache.config, self._listener):
                 raise RequeueError
             self.has_passed_prolog = True

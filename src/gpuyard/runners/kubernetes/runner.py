@@ -21,6 +21,7 @@ from gpuyard.common.retry import pauses
 from gpuyard.jobs.folders import archive_path
 from gpuyard.jobs.home import Home
 from gpuyard.jobs.types import AttemptId, ExitResult, LaunchSpec, RunSettings, SignalTarget
+from gpuyard.kube.gpu_checks import CHECK_SUFFIX
 from gpuyard.runners.kubernetes.attempt import PodAttempt, UnrecordedTaskError
 from gpuyard.runners.kubernetes.commands.calls import CommandCalls
 from gpuyard.runners.kubernetes.commands.table import CommandTable
@@ -188,7 +189,11 @@ class PodRunner(CommandCalls):
             if is_same_place and last.scheduling_class == start.scheduling_class:
                 idle.is_reserved = True
                 return PreparedStart(idle.attempt.runner_handle, idle.attempt.gpus, may_have_run=True)
-        return PreparedStart(f"gpuyard-{start.task.job}-{os.urandom(5).hex()}", gpus)
+        is_checked = (
+            self._cache.config.kubernetes.gangs.check_gpus and len({each["node"] for each in gpus}) > 1
+        )
+        suffix = CHECK_SUFFIX if is_checked else ""
+        return PreparedStart(f"gpuyard-{start.task.job}-{os.urandom(5).hex()}{suffix}", gpus)
 
     def start(self, attempt: Attempt, launch: LaunchSpec) -> None:
         handle = attempt.runner_handle

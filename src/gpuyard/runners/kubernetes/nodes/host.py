@@ -17,6 +17,7 @@ from gpuyard.common.text import printable
 from gpuyard.common.units import MIB
 from gpuyard.dialects.gridengine.architectures import arch_name
 from gpuyard.kube import names
+from gpuyard.kube.gpu_checks import CHECKED, parse_answers
 from gpuyard.runners.kubernetes.nodes.gpus import (
     Offer,
     dra_offer,
@@ -128,6 +129,14 @@ class Host:
 
     def _condition(self, kind: str) -> Json:
         return next((each for each in self._status.get("conditions", ()) if each["type"] == kind), {})
+
+    @property
+    def has_agent(self) -> bool:
+        return bool(self._condition(names.WORKING))
+
+    @property
+    def check_answers(self) -> dict[str, str]:
+        return parse_answers(self._condition(CHECKED).get("message", ""))
 
     @property
     def is_fenced(self) -> bool:
