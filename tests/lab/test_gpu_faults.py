@@ -1,4 +1,4 @@
-"""A line in a node's `dmesg`, and the jobs in pods there. n1 offers its GPUs through DRA, and n2 by plugin."""
+"""A line in a node's `dmesg`, and the jobs in pods there. n1 has DRA, and n2 the device plugin."""
 
 import subprocess
 

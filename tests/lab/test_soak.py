@@ -18,11 +18,11 @@ def site(lab, tmp_path):
 
 
 def test_a_short_soak_with_every_kind_of_fault(site):
-    outcome = Soak(site, seed=1).run(12)
+    outcome = Soak(site, seed=1).run(len(site.weights))
     assert outcome.problems == []
     assert outcome.faults.keys() == site.weights.keys()
     assert outcome.resets
-    assert outcome.endings["succeeded"]
+    assert outcome.endings["hardware"] + outcome.endings["crashed"]
 
 
 @pytest.mark.slow
@@ -36,7 +36,7 @@ def test_a_check_finds_bad_cards_before_a_multi_host_job_does(site, lab):
         for file in (host.state(3, "flip"), host.state(3, "cured-by-reset"), host.switch("slow")):
             file.touch()
     job = {"command": ["sh", "-c", "echo $HOSTNAME >> ran"], "cwd": str(site.shared), "gpus": 6, "nodes": 2}
-    job = queue.client.submit(job | {"excluded_hosts": ["n3"]})["id"]
+    job = queue.client.submit(job | {"excluded_hosts": ["n3"], "every_host": True})["id"]
     for host in hosts:
         words = f"{host.addresses[3]}: it failed the check before a job"
         until(lambda host=host, words=words: words in lab.condition(host.name, "GPUsHealthy")["message"])

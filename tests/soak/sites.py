@@ -12,6 +12,8 @@ from tests.support.repairable import RepairableHost
 from tests.support.yard import GPUYARD, Yard
 from tests.tools.table import LAB
 
+# How often each kind comes. In a `crash` the job fails first, and the fault is logged a moment later.
+GPU_FAULTS = {"fatal": 55, "crash": 15, "harmless": 19, "incurable": 1}
 # The limits exist to stop at a fault rate like this one.
 SETTINGS = 'repair = "reset"\nmax_gpu_faults = 1000\n'
 LIMITS = "[repair_limits]\nat_once = 8\ntries = 100000\nrelapse_hours = 0\nbreaker_minutes = 0\n"
@@ -104,7 +106,7 @@ class ApiServer:
 
 
 class OneMachine:
-    weights = {"fatal": 55, "crash": 15, "harmless": 19, "incurable": 1, "server": 10}
+    weights = GPU_FAULTS | {"server": 10}
     shell, jobs_at_once, job_seconds = "bash", 8, (1, 6)
     requests = ({"gpus": 1}, {"gpus": 2}, {"gpus": 1, "tasks": "1-3"})
 
@@ -121,9 +123,14 @@ class OneMachine:
 
 
 class Cluster:
-    weights = OneMachine.weights | {"fatal": 56, "server": 3, "agent": 3, "kubelet": 2, "api": 1}
+    weights = GPU_FAULTS | {"server": 3, "agent": 3, "kubelet": 2, "api": 1}
     shell, jobs_at_once, job_seconds = "sh", 6, (3, 15)
-    requests = ({"gpus": 1}, {"gpus": 1}, {"gpus": 1, "nodes": 2}, {"gpus": 1, "tasks": "1-2"})
+    requests = (
+        {"gpus": 1},
+        {"gpus": 1},
+        {"gpus": 1, "nodes": 2, "every_host": True},
+        {"gpus": 1, "tasks": "1-2"},
+    )
 
     def __init__(self, folder, lab):
         modes = {"n1": "dra", "n2": "device-plugin", "n3": "dra"}
@@ -152,4 +159,7 @@ class Cluster:
         self._lab.kubectl("delete", "pods,resourceclaims", "--all")
         for agent in self.parts["agent"]:
             agent.stop(signal.SIGTERM)
+        for host in self.hosts:
+            subprocess.run(self._lab.agent_command(host.name, "", "--withdraw"), check=True)
+        self._lab.kubectl("delete", "deviceclass", "gpu.gpuyard.io", "--ignore-not-found")
         self.yard.close()

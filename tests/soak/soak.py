@@ -1,7 +1,7 @@
 """Injects a seeded series of faults under running jobs, and checks the invariants.
 
-No fault waits for the recovery from the one before. It waits only for its own target to be there again, so repairs,
-restarts and outages overlap. The seed fixes the series and the jobs; their timing is the machine's.
+A fault waits only for its own target to be there again, so repairs, restarts and outages overlap.
+The seed fixes the series and the jobs. Their timing is the machine's.
 """
 
 import random
@@ -82,7 +82,10 @@ class Soak:
             self._await((part := dice.choice(parts)).is_up)
             part.kill()
             return kind
-        host, index = dice.choice(self._await(self._targets))
+        # Most faults meet a job, and a crash needs one.
+        host, index = dice.choice(self._await(lambda: self._targets(must_be_busy=kind == "crash")))
+        if dice.random() < 0.7 and (busy := self._targets(must_be_busy=True)):
+            host, index = dice.choice(busy)
         if kind == "harmless":
             host.log(
                 f"NVRM: Xid (PCI:{host.addresses[index][:-2]}): {dice.choice(HARMLESS_XIDS)}, pid=1, made up"
@@ -99,7 +102,7 @@ class Soak:
         host.fault(index, dice.choice(RESET_XIDS), cure, dice.choice(("flip", "stuck")))
         return kind
 
-    def _targets(self):
+    def _targets(self, must_be_busy):
         """The cards in service. Half of each host's are spared, so that the jobs go on running."""
         usable = {host: host.in_service() for host in self._site.hosts}
         return [
@@ -107,6 +110,7 @@ class Soak:
             for host, cards in usable.items()
             if 2 * len(cards) > len(host.cards)
             for each in cards
+            if not must_be_busy or self._workload.is_busy(host, each)
         ]
 
     def _wrong_cards(self):

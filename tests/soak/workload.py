@@ -38,12 +38,19 @@ class Workload:
             job = {"command": command, "cwd": str(site.shared), "rerun": dice.random() < 0.8}
             self.submitted[self._client.submit(job | dice.choice(site.requests))["id"]] = job["rerun"]
 
+    def is_busy(self, host, index):
+        return self._tell(host, index, b"")
+
     def crash(self, host, index):
-        """Make the task on this card fail, if there is one."""
-        with suppress(OSError):
-            pipe = self._site.shared / "crashes" / f"{host.name}.{host.cards[index]}"
-            with open(os.open(pipe, os.O_WRONLY | os.O_NONBLOCK), "wb", buffering=0) as file:
-                file.write(b"\n")
+        self._tell(host, index, b"\n")
+
+    def _tell(self, host, index, text):
+        """Return whether a task on this card listens."""
+        pipe = self._site.shared / "crashes" / f"{host.name}.{host.cards[index]}"
+        with suppress(OSError), open(os.open(pipe, os.O_WRONLY | os.O_NONBLOCK), "wb", buffering=0) as file:
+            file.write(text)
+            return True
+        return False
 
     def _lines(self, name):
         return (self._site.shared / name).read_text().splitlines()
