@@ -106,7 +106,7 @@ class DraPlugin:
 
     def _prepare(self, claim: api.Claims.Claim) -> PreparedClaim:
         allocated = self._cluster.allocation(claim.namespace, claim.name, claim.uid)
-        holdings = self._kubelet.holdings()
+        holdings = self._kubelet.holdings_before_new_pod()
         with self._lock:
             prepared = PreparedClaim(
                 claim.namespace,

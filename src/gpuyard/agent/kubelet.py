@@ -28,6 +28,7 @@ _VENDORS_SOCKETS = {
 }
 # After a restart of the kubelet, another plugin needs a moment to come back.
 _OTHER_PLUGIN_GRACE_S = 10
+_ADMISSION_S = 2
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,16 @@ class Kubelet:
         self._socket = folder / "pod-resources/kubelet.sock"
         self._holdings: tuple[Holding, ...] = ()
         self._others_seen_at: dict[str, float] = {}
+        self._admitting_until = 0.0
+
+    @property
+    def is_admitting(self) -> bool:
+        """A pod has just asked for devices, and is about to show among the holdings."""
+        return time.monotonic() < self._admitting_until
+
+    def holdings_before_new_pod(self) -> tuple[Holding, ...]:
+        self._admitting_until = time.monotonic() + _ADMISSION_S
+        return self.holdings()
 
     def plugin_folder(self, name: str) -> Path:
         """Return a plugin folder. The kubelet keeps device-plugins in its usual place despite --root-dir."""

@@ -15,6 +15,7 @@ from gpuyard.agent.claims import ClaimStore
 from gpuyard.agent.conditions import conditions
 from gpuyard.agent.dcgm_metrics import DcgmMetrics
 from gpuyard.agent.dra import DraPlugin
+from gpuyard.agent.gpu_checks import GpuChecks
 from gpuyard.agent.kubelet import Holding, Kubelet
 from gpuyard.agent.load import LoadReporter
 from gpuyard.agent.notices import Notices
@@ -29,6 +30,7 @@ from gpuyard.common.text import listed
 from gpuyard.health.monitor import HealthMonitor
 from gpuyard.health.record import state_folder
 from gpuyard.kube.client import KubeError, open_client
+from gpuyard.kube.gpu_checks import CHECKED
 from gpuyard.spec.agent import AgentSettings
 from gpuyard.spec.agent_file import read_settings
 
@@ -74,6 +76,8 @@ class _Agent:
         self._load = LoadReporter(
             client, self._publisher.node, Kubelet(self._kubelet.folder), options.snapshot, notices
         )
+        self._checks = GpuChecks(bool(options.snapshot), self._publisher.node.condition(CHECKED))
+        self._publisher.checked = self._checks.condition
         self._plugins = DevicePlugins(self._kubelet, notices)
         store = ClaimStore(state / "claims.json")
         self._dra = DraPlugin(
@@ -172,10 +176,16 @@ class _Agent:
         self._stepped_at = now = time.monotonic()
         self._reload()
         is_due = now > self._asked_kubelet_at + min(_ASK_KUBELET_S, self._settings.interval)
+        is_due |= self._kubelet.is_admitting
         # The agent looks for other plugins before each registration, and for pods before a repair.
         if is_due or not self._plugins.are_registered or self._publisher.repairs.is_waiting:
             self._ask_kubelet()
+        self._checks.conclude(self._health)
         before, self._offer = self._offer, self._decide()
+        self._checks.start_due(self._offer)
+        if self._checks.condition != self._publisher.checked:
+            self._publisher.checked = self._checks.condition
+            self._publisher.wake.set()
         if self._scanned_before_the_runtime_started():
             self._scanner.wake.set()
         else:

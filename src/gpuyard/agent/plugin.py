@@ -138,7 +138,7 @@ class DevicePlugin:
         return answer
 
     def _allocate(self, request: api.DeviceSets, context: grpc.ServicerContext) -> api.Allocation:
-        offer, holdings = self._offer, self._kubelet.holdings()
+        offer, holdings = self._offer, self._kubelet.holdings_before_new_pod()
         answer = api.Allocation()
         for container in request.containers:
             if self._resource.endswith(SHARED) and len(container.ids) > 1:

@@ -18,6 +18,7 @@ from gpuyard.common.retry import pauses
 from gpuyard.common.text import listed, printable
 from gpuyard.kube.client import KubeError
 from gpuyard.kube.dra import DraApi
+from gpuyard.kube.gpu_checks import CHECKED
 from gpuyard.kube.load_report import withdraw_report
 from gpuyard.kube.names import HEALTHY, LINKED, OFFERED, REPAIR_ANNOTATION, WORKING
 from gpuyard.kube.node import Condition, OwnNode
@@ -34,6 +35,8 @@ class Publisher:
         self.dra = DraApi(client, node)
         self.repairs = NodeRepairs(client, node, is_simulated, notices)
         self.wake = threading.Event()
+        self.checked: Condition | None = None
+        """The answers to the pods that have asked for a check of their GPUs."""
         self.is_current = False
         """Whether pods can find the node's GPUs by what has been published."""
         self._is_simulated = is_simulated
@@ -78,6 +81,7 @@ class Publisher:
             self._announced[kind] = condition
             self._if_allowed(self.node.set_condition, kind, condition)
         self._report_repairs()
+        self._if_allowed(self.node.set_condition, CHECKED, self.checked)
         while self._notices.unsent:
             self._if_allowed(self.node.send_event, True, "GPUAgent", self._notices.unsent[0])
             self._notices.unsent.popleft()
@@ -160,7 +164,7 @@ def withdraw(client: Client, name: str) -> None:
     node.read()
     node.set_labels({})
     node.annotate(REPAIR_ANNOTATION, None)
-    for kind in (HEALTHY, WORKING, LINKED, OFFERED):
+    for kind in (HEALTHY, WORKING, LINKED, OFFERED, CHECKED):
         node.set_condition(kind, None)
     DraApi(client, name).withdraw()
     withdraw_report(client, name)

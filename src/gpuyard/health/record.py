@@ -16,6 +16,7 @@ from gpuyard.health.repairs import Repairs, Step
 
 FORMAT_VERSION = 2
 FILE_NAME = "health.json"
+FAILED_CHECK = "FailedCheck"
 RAS_ERRORS = "RasErrors"
 # Any user can lock the folder, and must not be able to stop a server by that.
 _LOCK_WAIT_S = 5
@@ -68,7 +69,7 @@ class Boot:
     def forget_cured(self, gpu: Gpu) -> None:
         """Drop what the log has said of a GPU before its reset, which leaves no line there."""
         self.xids.pop(gpu.id, None)
-        if gpu.id in self.logged and self.logged[gpu.id].kind == RAS_ERRORS:
+        if gpu.id in self.logged and self.logged[gpu.id].kind in (RAS_ERRORS, FAILED_CHECK):
             del self.logged[gpu.id]
 
     def accept_counters(self, gpu: Gpu) -> None:

@@ -11,14 +11,14 @@ from gpuyard.repair.cases import Failure, summary
 from gpuyard.repair.programs import run
 
 
-def prove(gpu: Gpu) -> Failure | None:
+def prove(gpu: Gpu, tests_memory: bool = True) -> Failure | None:
     targets: list[kernel_test.Target] = [(gpu, None)]
     if gpu.view.partition_mode == "MIG":
         targets = [(gpu, each.uuid) for each in gpu.view.partitions if each.uuid]
     if not targets:
         return Failure("it can't be tested: MIG is on, and it has no instances", is_final=True)
     seed = secrets.token_hex(16)
-    options = "--memory", f"--root={paths.host_root()}", seed
+    options = *(["--memory"] if tests_memory else []), f"--root={paths.host_root()}", seed
     command = [sys.executable, "-IS", probe.__file__, *options, *kernel_test.probe_arguments(targets)]
     try:
         output = run(command, "the test", 2 * probe.DEADLINE_S * len(targets))

@@ -14,7 +14,7 @@ from gpuyard.hardware.vendors.nvidia.faults import FABRIC
 from gpuyard.health.faults import DISABLED
 from gpuyard.health.kernel_log import RECOVERY_XID
 from gpuyard.health.monitor import HealthMonitor
-from gpuyard.health.record import RAS_ERRORS, LoggedXid, Record
+from gpuyard.health.record import FAILED_CHECK, RAS_ERRORS, LoggedXid, Record
 from gpuyard.health.repairs import Step
 
 Remedy = Step | Literal["service"]
@@ -24,7 +24,7 @@ REBOOT = ("systemctl", "reboot")
 _ORDER: tuple[Remedy, ...] = ("test", "reset", "reboot", "service")
 # The other kinds are not the card's: a network port, or the fabric manager.
 _BY_KIND: dict[str, Remedy] = {
-    **dict.fromkeys(("MemoryErrors", "ResetNeeded", RAS_ERRORS, NVLINK), "reset"),
+    **dict.fromkeys(("MemoryErrors", "ResetNeeded", FAILED_CHECK, RAS_ERRORS, NVLINK), "reset"),
     **dict.fromkeys(("RebootNeeded", "Hung", LOST), "reboot"),
     "MemoryFailed": "service",
 }

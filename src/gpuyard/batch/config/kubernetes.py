@@ -70,6 +70,8 @@ class GangConfig(Table):
     """Further resources for each of the job's pods, such as `"rdma/hca" = 1`."""
     annotations: dict[str, str] = Field(default_factory=dict)
     """Annotations for each of the job's pods, such as Multus's `k8s.v1.cni.cncf.io/networks`."""
+    check_gpus: bool = False
+    """Have each node's agent run a small kernel on the job's GPUs before the job begins."""
     host_network: bool = False
     """Run the job's pods in their nodes' network."""
     rdma: bool = False

@@ -157,7 +157,7 @@ class JobQueries:
 
     def view(self, job: Job) -> JobView:
         spec, result, has_ended = job.spec, job.result, job.ended_at is not None
-        held_now = [gpu for each in job.running.values() for gpu in each.gpus]
+        held_now = [gpu for each in job.running.values() if not each.is_vacated for gpu in each.gpus]
         hosts_now = (grant.node for each in job.running.values() for grant in each.host_grants)
         begun, time_run = job.begun_count, ran_s(job)
         tasks = {
