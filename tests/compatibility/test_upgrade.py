@@ -25,6 +25,8 @@ from tests.compatibility.scenario import (
 from tests.support.waiting import is_running, until
 from tests.support.yard import GPUYARD
 
+pytestmark = pytest.mark.sqlite_only
+
 T4 = "0000:ca:00.0"
 
 
@@ -133,6 +135,21 @@ def _start_the_waiting_jobs(site):
         assert site.ended(job)["state"] == "succeeded"
     assert site.ended(ERRORED)["attempt"] == 2
     assert [job["id"] for job in site.get("/v1/jobs")["jobs"]] == [DEFERRED]
+
+
+@pytest.mark.slow
+def test_the_releases_queue_moves_straight_to_postgresql_with_its_running_jobs(site, postgresql):
+    scenario.fill_queue(site)
+    before = exactly(stored_answers(site), site)
+    site.stop_server()
+    site.programs = GPUYARD.parent
+    site.out(f"gpuyard move-database '{postgresql.new_url()}'")
+    upgrade(site)
+    assert_kept(before, exactly(stored_answers(site), site))
+    assert not site.home.database.exists()
+    _control_an_adopted_job(site)
+    _finish_the_adopted_jobs(site)
+    _start_the_waiting_jobs(site)
 
 
 def test_a_job_that_ends_during_the_upgrade_keeps_its_status_and_output(site):

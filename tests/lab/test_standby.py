@@ -1,8 +1,8 @@
 """The leader is killed, or frozen and thawed, under load. Nothing is lost, and nothing starts twice."""
 
-import json
 import shutil
 import signal
+import subprocess
 import tempfile
 import time
 from contextlib import closing
@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from gpuyard.runners.kubernetes.worker.kit import shell_program
 from tests.lab.takeover import Pair
 from tests.support.postgresql import PostgreSQLServer
 from tests.support.waiting import until
@@ -56,7 +57,7 @@ class Load:
         script = "echo $GPUYARD_TASK_ID >> runs; echo output of $GPUYARD_TASK_ID"
         self.array = int(pair.out(f"gpuyard submit --array 1-{TASKS}%4 -- sh -c '{script}'"))
         self.long = pair.background(
-            "gpuyard run --gpus 0 -- sh -c 'echo x >> long; echo before; "
+            "gpuyard run --name long --gpus 0 -- sh -c 'echo x >> long; echo before; "
             "until [ -e enough ]; do sleep 0.2; done; echo after; exit 7'"
         )
         self.submitter = pair.background(SUBMITTER)
@@ -102,7 +103,25 @@ def test_the_leader_is_killed_under_load(pair):
     load = Load(pair)
     timed_takeover(pair, signal.SIGKILL)
     load.await_progress()
+    assert_pod_refuses_the_earlier_term(pair)
     load.finish()
+
+
+def assert_pod_refuses_the_earlier_term(pair):
+    """Whenever a frozen leader thaws, this keeps it from giving a task a second time."""
+    (long,) = (job["id"] for job in pair.leader.jobs() if job["name"] == "long")
+    (pod,) = pair.leader.pods_of(long)
+    shell = [pair.user.lab.state / "kubectl", "exec", "-i", pod["metadata"]["name"], "--", "sh"]
+
+    def run(script):
+        return subprocess.run(shell, input=script, capture_output=True).stdout.decode()
+
+    earlier, later = until(lambda: len(terms := run(b"cd /gpuyard; ls term.*").split()) == 2 and terms)
+    answers = [
+        run(shell_program("control") + f"control {term.partition('.')[2]}; echo admitted".encode())
+        for term in (earlier, later)
+    ]
+    assert answers == ["", "admitted\n"]
 
 
 @pytest.mark.slow
@@ -134,7 +153,7 @@ def test_both_servers_outlast_a_restart_of_the_database(pair, database):
 
 
 @pytest.mark.slow
-def test_folders_and_files_outlast_the_leaders_disk(pair, tmp_path):
+def test_folders_files_and_steps_outlast_the_leaders_disk(pair, tmp_path):
     (work := tmp_path / "work").mkdir()
     (work / "input").write_text("sent\n")
     assert pair.out(
@@ -144,7 +163,13 @@ def test_folders_and_files_outlast_the_leaders_disk(pair, tmp_path):
         cwd=work,
     ).split() == ["1", "2"]
     until(lambda: [job["state"] for job in pair.leader.jobs()] == ["succeeded", "pending", "succeeded"])
+    pair.out("gpuyard-slurm sbatch -o /dev/null --wrap 'sleep 600'")
+    step = "gpuyard-slurm srun --jobid=4 sh -c 'echo $SLURM_STEP_ID'"
+    until(lambda: pair.leader.jobs()[3]["state"] == "running")
+    assert pair.out(step) == "0\n"
     shutil.rmtree(pair.fail_over().home.path)
+
+    assert pair.out(step) == "1\n"
 
     pair.out("qrls 2", cwd=work)
     assert pair.leader.client.wait(2)["state"] == "succeeded"
@@ -154,4 +179,3 @@ def test_folders_and_files_outlast_the_leaders_disk(pair, tmp_path):
     assert (too_large.returncode, "over copy_output_mib" in too_large.stderr) == (1, True), too_large
     pair.out("gpuyard clean 3")
     assert "discarded" in pair.sh("gpuyard logs 3").stderr
-    assert json.loads(pair.out("gpuyard jobs --json"))["jobs"] == []
