@@ -111,6 +111,14 @@ class History:
         )
         return [row[0] for row in rows]
 
+    def owners_of_ended(self, jobs: list[int], latest: float) -> list[tuple[int, str]]:
+        """Those of these jobs that had ended by that time, in order, each with its owner."""
+        query = "SELECT id, owner FROM job WHERE id = ANY(?) AND +ended_at <= ? ORDER BY id"
+        return [(job, owner) for job, owner in self._execute(query, jobs, latest)]
+
+    def names(self, owner: str) -> list[str]:
+        return [row[0] for row in self._execute("SELECT DISTINCT name FROM job WHERE owner = ?", owner)]
+
     def ended_runs(self, job: int, after: tuple[int, int], last_task: int, limit: int) -> list[Json]:
         """A page of a job's ended attempts, each with its task's state. `after` is a task and an attempt."""
         rows = self._execute(

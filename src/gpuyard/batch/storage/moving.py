@@ -32,7 +32,7 @@ def move_to_postgresql(home: Home, url: str, copy_limit_mib: int) -> int | None:
             "`gpuyard restore` and `gpuyard serve --database`"
         )
     count = None if present else _copy(home, url, copy_limit_mib)
-    if home.database.exists():
+    if home.database.exists() and not (present and moved_file(home).exists()):
         home.database.replace(moved_file(home))
     return count
 
