@@ -24,6 +24,9 @@ HOLD = (
     "echo x >> /home/admin/runs; echo before; until [ -e /home/admin/gate ]; do sleep 0.2; done; echo after"
 )
 SWEEP = "echo $GPUYARD_TASK_ID >> /home/admin/tasks; sleep 1"
+SIGNAL_SERVER = """for process in /proc/[0-9]*; do
+  if grep -qs -- '--in-[c]luster' $process/cmdline; then kill -{} ${{process#/proc/}}; fi
+done"""
 
 
 @pytest.fixture
@@ -94,13 +97,12 @@ def test_jobs_run_on_through_an_upgrade_a_move_and_a_frozen_leader(machine_room,
     await_more_tasks()
 
     (leader,) = pods(room, "gpuyard.io/leader")
-    signal = "for p in /proc/[0-9]*; do if grep -qs -- '--in-[c]luster' $p/cmdline; then kill -{} ${{p#/proc/}}; fi; done"
-    hosts[leader["spec"]["nodeName"]].sh(signal.format("STOP"))
+    hosts[leader["spec"]["nodeName"]].sh(SIGNAL_SERVER.format("STOP"))
     began = time.monotonic()
     assert out(room, "qsub", "-terse", "-h", "-b", "y", "true") == "4\n"
     assert time.monotonic() - began < 30
     assert pods(room, "gpuyard.io/leader")[0]["spec"]["nodeName"] != leader["spec"]["nodeName"]
-    hosts[leader["spec"]["nodeName"]].sh(signal.format("CONT"))
+    hosts[leader["spec"]["nodeName"]].sh(SIGNAL_SERVER.format("CONT"))
     await_more_tasks()
 
     (home / "gate").touch()
