@@ -1,4 +1,5 @@
 PYTHON ?= python3
+QUEUE_TESTS := tests/batch tests/gridengine tests/slurm
 BENCH ?= throughput short_tasks scale history packing backfill waits cluster_array cluster_scale agent stats dashboard plan_scale up
 # podman or docker, and the name that the image gets.
 ENGINE ?= podman
@@ -32,6 +33,7 @@ test-slow: .venv/.dev test-tools
 	$(PREPARE) ranks
 	$(PREPARE) older-kubernetes
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m slow $(PYTEST_ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m "not slow" --store=postgresql $(or $(PYTEST_ARGS),$(QUEUE_TESTS))
 
 test-vm: .venv/.dev test-tools
 	$(PREPARE) guest

@@ -6,7 +6,6 @@ from tests.support.waiting import until
 from tests.support.yard import assert_refused
 
 
-@pytest.mark.both_stores
 def test_a_backup_of_a_running_server_is_restored(yard):
     yard.client.wait(yard.submit("done", "echo kept")["id"])
     yard.submit("running")

@@ -19,6 +19,7 @@ from gpuyard.jobs.home import Home
 from gpuyard.jobs.spool import Spool, Stream
 
 _WAIT_S = 5
+_BATCH = 1000
 
 
 class Freed(NamedTuple):
@@ -74,19 +75,21 @@ class JobStreams:
             if not job.ended_at:
                 raise RefusedError(f"job {job.id} has not ended; wait for it, or cancel it")
         spools, latest = await self.spools_by_job(), time.time() - older_than_s
-        deleted, size, copies = [], 0, self._dispatcher.store.files
-        for job_id in sorted(spools.keys() & job_ids if job_ids else spools):
-            ended = self._dispatcher.store.history.job(job_id)
-            may_delete = ended and (not caller or caller.may_manage(ended.owner))
-            if not (may_delete and ended and ended.ended_at and ended.ended_at <= latest):
-                continue
-            if job_ids or not any(
-                has_unfetched_files(each) or copies.has_unfetched_files(each.path) for each in spools[job_id]
-            ):
-                size += await asyncio.to_thread(_delete, spools[job_id])
-                copies.delete([each.path for each in spools[job_id]], leave_note=True)
-                deleted.append(job_id)
+        store, wanted = self._dispatcher.store, sorted(spools.keys() & job_ids if job_ids else spools)
+        deleted, size = [], 0
+        for at in range(0, len(wanted), _BATCH):
+            for job_id, owner in store.history.owners_of_ended(wanted[at : at + _BATCH], latest):
+                if (not caller or caller.may_manage(owner)) and (job_ids or not self._waits(spools[job_id])):
+                    size += await asyncio.to_thread(_delete, spools[job_id])
+                    store.files.delete([each.path for each in spools[job_id]], leave_note=True)
+                    deleted.append(job_id)
+            await asyncio.sleep(0)
         return Freed(deleted, size)
+
+    def _waits(self, spools: Sequence[Spool]) -> bool:
+        """Whether any of them has files that nobody has fetched."""
+        copies = self._dispatcher.store.files
+        return any(has_unfetched_files(each) or copies.has_unfetched_files(each.path) for each in spools)
 
     async def spools_by_job(self) -> dict[int, list[Spool]]:
         """The attempts' folders, with those that only an earlier server had."""

@@ -12,8 +12,6 @@ from gpuyard.common.errors import NotFoundError, RefusedError
 from gpuyard.common.json_types import Json
 from gpuyard.jobs.task_ranges import NO_TASKS, TaskSet, parse_tasks
 
-_HISTORY_PAGE = 500
-
 
 class Dependencies(NamedTuple):
     parents: Parents
@@ -89,12 +87,8 @@ def _check_may_be_missing(
 
 
 def _matches_ended(dispatcher: Dispatcher, pattern: str, owner: str) -> bool:
-    history, last = dispatcher.store.history, 0
-    while set(pattern) & set("*?[") and (jobs := history.jobs(last, _HISTORY_PAGE, True, owner, None, {})):
-        if any(fnmatchcase(job.name, pattern) for job in jobs):
-            return True
-        last = jobs[-1].id
-    return False
+    names = dispatcher.store.history.names(owner) if set(pattern) & set("*?[") else ()
+    return any(fnmatchcase(name, pattern) for name in names)
 
 
 def _check_parent(kind: Dependency, job: Job, tasks: TaskSet | None, spec: JobSpec) -> None:
