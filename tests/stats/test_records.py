@@ -1,6 +1,7 @@
 """From samples to a job's figures, its advice, and the sums of `usage`."""
 
 import json
+import random
 import time
 from pathlib import Path
 from statistics import fmean
@@ -167,6 +168,18 @@ async def test_a_gpu_is_called_unused_only_on_enough_readings(queue, ran_s, time
     sampled.feed(job, times, (0,))
     await queue.end(job)
     assert bool(sampled.stats(job)["advice"]) == is_judged
+
+
+@pytest.mark.both_stores
+@with_queue
+async def test_any_period_gets_exactly_its_part_of_the_hourly_and_daily_sums(queue):
+    recorder, draw, start = queue.dispatcher.stats, random.Random(1), 1_700_000_000
+    for at in range(start, start + 120 * 3600, 1200):
+        recorder.hold_outside({"web": 1}, at, at + 1200)
+    recorder.save(everything=True)
+    for _ in range(60):
+        since, until = sorted(draw.uniform(start, start + 120 * 3600) for _ in range(2))
+        assert recorder.totals(since, until)["", "namespace:web"].held_s == approx(until - since)
 
 
 def test_version_1_of_a_record_and_of_a_report_opens_whole():

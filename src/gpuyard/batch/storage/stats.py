@@ -1,6 +1,6 @@
-"""Attempts' records of what they used, and the hourly sums of GPU use."""
+"""Attempts' records of what they used, and the sums of GPU use."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import astuple
 
 from gpuyard.batch.stats.record import AttemptRecord
@@ -10,6 +10,7 @@ from gpuyard.jobs.types import AttemptId
 from gpuyard.scheduler.policy import HOUR_S
 
 _COLUMNS = "first_at, last_at, held_s, measured_s, busy_s, energy_j"
+_DAY = 24
 
 
 class Stats:
@@ -32,8 +33,9 @@ class Stats:
             [(record.encode(), *each) for each, record in records.items()],
         )
         self._execute_many(
-            f"INSERT INTO gpu_use (hour, owner, project, {_COLUMNS}) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)"
-            " ON CONFLICT (hour, owner, project) DO UPDATE SET"
+            f"INSERT INTO gpu_use (hours, hour, owner, project, {_COLUMNS})"
+            " VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"
+            " ON CONFLICT (hours, hour, owner, project) DO UPDATE SET"
             " first_at = CASE WHEN excluded.first_at < gpu_use.first_at"
             "  THEN excluded.first_at ELSE gpu_use.first_at END,"
             " last_at = CASE WHEN excluded.last_at > gpu_use.last_at"
@@ -42,22 +44,28 @@ class Stats:
             " measured_s = gpu_use.measured_s + excluded.measured_s,"
             " busy_s = gpu_use.busy_s + excluded.busy_s,"
             " energy_j = coalesce(gpu_use.energy_j + excluded.energy_j, gpu_use.energy_j, excluded.energy_j)",
-            [(*key, *astuple(totals)) for key, totals in more.items()],
+            [
+                (hours, key.hour // hours * hours, key.user, key.project, *astuple(totals))
+                for key, totals in more.items()
+                for hours in (1, _DAY)
+            ],
         )
 
-    def totals_near(self, since: float, until: float) -> Iterator[tuple[str, str, GpuTotals]]:
+    def totals_near(self, since: float, until: float) -> list[tuple[str, str, GpuTotals]]:
         """Users, projects and sums. The hours at the period's edges come singly, and may lie outside."""
-        first, last = int(since // HOUR_S), int(until // HOUR_S)
-        for rows in (
-            self._execute(
-                "SELECT owner, project, min(first_at), max(last_at), sum(held_s), sum(measured_s),"
-                " sum(busy_s), sum(energy_j) FROM gpu_use WHERE hour > ? AND hour < ?"
-                " GROUP BY owner, project",
-                *(first + 1, last),
-            ),
-            self._execute(
-                f"SELECT owner, project, {_COLUMNS} FROM gpu_use WHERE hour IN (?, ?, ?, ?)",
-                *(first, first + 1, last, last + 1),
-            ),
-        ):
-            yield from ((owner, project, GpuTotals(*sums)) for owner, project, *sums in map(tuple, rows))
+        # A sum counts in the hour in which it ends, so it may begin in the one before.
+        first, end = int(since // HOUR_S), int(until // HOUR_S) + 2
+        days_from = min(end, -(-(first + 2) // _DAY) * _DAY)
+        days_to = max(days_from, (end - 2) // _DAY * _DAY)
+        rows = self._execute(
+            "SELECT owner, project, min(first_at), max(last_at), sum(held_s), sum(measured_s),"
+            " sum(busy_s), sum(energy_j) FROM gpu_use WHERE hours = ? AND hour >= ? AND hour < ?"
+            " GROUP BY owner, project",
+            *(_DAY, days_from, days_to),
+        )
+        for edge in ((first, days_from), (days_to, end)):
+            query = (
+                f"SELECT owner, project, {_COLUMNS} FROM gpu_use WHERE hours = 1 AND hour >= ? AND hour < ?"
+            )
+            rows += self._execute(query, *edge)
+        return [(owner, project, GpuTotals(*sums)) for owner, project, *sums in map(tuple, rows)]
