@@ -67,5 +67,5 @@ class Stats:
             query = (
                 f"SELECT owner, project, {_COLUMNS} FROM gpu_use WHERE hours = 1 AND hour >= ? AND hour < ?"
             )
-            rows += self._execute(query, *edge)
+            rows = [*rows, *self._execute(query, *edge)]
         return [(owner, project, GpuTotals(*sums)) for owner, project, *sums in map(tuple, rows)]
