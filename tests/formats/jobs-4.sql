@@ -59,6 +59,7 @@ CREATE TABLE file_part (
     PRIMARY KEY (entry, file, position)
 );
 CREATE TABLE gpu_use (
+    hours INTEGER NOT NULL,
     hour INTEGER NOT NULL,
     owner TEXT NOT NULL,
     project TEXT NOT NULL,
@@ -68,7 +69,7 @@ CREATE TABLE gpu_use (
     measured_s REAL NOT NULL,
     busy_s REAL NOT NULL,
     energy_j REAL,
-    PRIMARY KEY (hour, owner, project)
+    PRIMARY KEY (hours, hour, owner, project)
 ) WITHOUT ROWID;
 CREATE TABLE job (
     id INTEGER PRIMARY KEY,

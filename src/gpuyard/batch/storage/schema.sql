@@ -129,8 +129,9 @@ CREATE TABLE attempt_stats (
     FOREIGN KEY (job, task, number) REFERENCES attempt ON DELETE CASCADE
 );
 
--- The sums of the GPUs' samples; see stats/totals.py.
+-- The sums of the GPUs' samples, for each hour and again for each 24; see stats/totals.py.
 CREATE TABLE gpu_use (
+    hours INTEGER NOT NULL,
     hour INTEGER NOT NULL,
     owner TEXT NOT NULL,
     project TEXT NOT NULL,
@@ -140,7 +141,7 @@ CREATE TABLE gpu_use (
     measured_s REAL NOT NULL,
     busy_s REAL NOT NULL,
     energy_j REAL,
-    PRIMARY KEY (hour, owner, project)
+    PRIMARY KEY (hours, hour, owner, project)
 ) WITHOUT ROWID;
 
 -- Copies of the home's files, only where a standby may need them. No backup holds these two tables.
