@@ -44,13 +44,13 @@ def _announce(text):
     print(f"\n# {text}", flush=True)
 
 
-def _type(room, *command):
+def _type(room, *command, folder="."):
     """Shows a command, runs it as the administrator, and returns what it printed."""
     print(f"$ {shlex.join(map(str, command))}", flush=True)
     pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     lines = []
     with subprocess.Popen(
-        [*room.prefix, *command], cwd=room.folder, env=room.variables, text=True, **pipes
+        [*room.prefix, *command], cwd=room.folder / folder, env=room.variables, text=True, **pipes
     ) as process:
         for line in process.stdout:
             print(line, end="", flush=True)
@@ -62,9 +62,11 @@ def _type(room, *command):
 
 def _run_job(room, name, *options):
     """Returns the UUIDs of the GPUs that it saw on each host."""
-    _type(room, "qsub", "-sync", "y", "-cwd", "-j", "y", "-o", f"{name}.log", *options, "devices.sh")
+    qsub = ["qsub", "-sync", "y", "-cwd", "-j", "y", "-o", f"{name}.log", *options, "devices.sh"]
+    _type(room, *qsub, folder="jobs")
+    output = _type(room, "cat", f"{name}.log", folder="jobs")
     seen = {}
-    for host, uuid in re.findall(r"^(\S+): GPU .*UUID: (\S+)\)", _type(room, "cat", f"{name}.log"), re.M):
+    for host, uuid in re.findall(r"^(\S+): GPU .*UUID: (\S+)\)", output, re.MULTILINE):
         seen.setdefault(host, []).append(uuid)
     return seen
 
@@ -84,7 +86,9 @@ def demonstrate(room, bundle, count):
 
 
 def run_jobs(room):
-    (room.folder / "devices.sh").write_text(_JOB)
+    # The hosts don't have this folder, so it travels with each job.
+    (room.folder / "jobs").mkdir()
+    (room.folder / "jobs/devices.sh").write_text(_JOB)
     _announce("A job with two GPUs")
     single = _run_job(room, "two-gpus", "-l", "gpu=2")
     _announce("A job over two hosts, with one GPU on each")
@@ -139,7 +143,7 @@ def main():
     try:
         _announce("Making a bundle, with Kubernetes from conda-forge and Debian in place of upstream's")
         bundle = write_test_bundle(FOLDER / "bundle")
-        room = MachineRoom(FOLDER / "home", FOLDER / "state")
+        room = MachineRoom(FOLDER / "state/administrator", FOLDER / "state")
         _write_run(room)
         is_kept = options.keep
         single, spread = demonstrate(room, bundle, 3)

@@ -42,7 +42,9 @@ def test_the_cluster_stays_until_it_is_ended(tmp_path):
         make(clone, without_install, "demo-cluster", "KEEP=1")
         for host in ("gpu01", "gpu02", "gpu03"):
             assert (
-                call(run, "qrsh", "-l", f"gpu=1,h={host}", "hostname; nvidia-smi -L | wc -l")
+                call(
+                    run, "qrsh", "-now", "n", "-l", f"gpu=1,h={host}", "echo $HOSTNAME; nvidia-smi -L | wc -l"
+                )
                 == f"{host}\n1\n"
             )
         assert "v1." in call(run, "kubectl", "get", "node", "gpu03")
