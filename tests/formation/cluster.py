@@ -91,7 +91,7 @@ class Cluster:
         """Each host's pod reaches every other under its own address, and a service by its name."""
         labels = {"app": "probe"}
         image = open_bundle(self.bundle).contents.job_image
-        container = {"name": "probe", "image": image, "command": ["python", "-c", _SERVER]}
+        container = {"name": "probe", "image": image, "command": ["python3", "-c", _SERVER]}
         template = {
             "metadata": {"labels": labels},
             "spec": {"containers": [container], "terminationGracePeriodSeconds": 1},
@@ -119,7 +119,7 @@ class Cluster:
         if len(pods) != len(nodes) or not all(pods.values()):
             return False
         for name, address in pods.items():
-            command = ("exec", name, "--", "python", "-c", _CLIENT, *pods.values(), "probe.default.svc")
+            command = ("exec", name, "--", "python3", "-c", _CLIENT, *pods.values(), "probe.default.svc")
             seen = self.room.kubectl(*command, check=False).split()
             if seen[:-1] != [address] * len(pods):
                 return False

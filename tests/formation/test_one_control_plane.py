@@ -67,7 +67,7 @@ def _preflight_reports_everything_and_changes_nothing(cluster, first, second):
 
 def _up_resumes_after_each_kill(cluster, first, second):
     cluster.kill_up_at("gpu02: Load ")
-    cluster.kill_up_at("kubeadm init\n", once=lambda: "init" in journal(first))
+    cluster.kill_up_at("gpu01: Start the cluster", once=lambda: "init" in journal(first))
     cluster.kill_up_at("gpu02: Join the cluster")
     assert set(cluster.up()) == {"gpu01", "gpu02"}
     assert journal(first).count("init") == 1
