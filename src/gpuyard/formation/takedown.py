@@ -21,7 +21,10 @@ def plan_takedown(found: Situation, host: Host) -> HostPlan:
         return HostPlan(
             refusals=["it is a node of a cluster that gpuyard did not make, and is left as it is"]
         )
-    return leaving_planner(host.facts)(host.facts)
+    # Each change of members has left entries of the same kinds, of which the oldest says it all.
+    steps = leaving_planner(host.facts)(host.facts).steps
+    oldest = {step.key: step for step in steps}
+    return HostPlan([step for step in steps if step is oldest[step.key]])
 
 
 def unlisted_members(found: Situation) -> str | None:
