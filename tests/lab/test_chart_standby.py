@@ -29,7 +29,8 @@ def database(lab):
 
 
 @pytest.fixture
-def up(lab, built_image, in_lab_network, tmp_path, monkeypatch):
+def up(lab, built_image, database, in_lab_network, tmp_path, monkeypatch):
+    """The database outlasts it, since `down` takes a backup."""
     made = Installation(lab, tmp_path, built_image.archive())
     lab.import_image("n2", built_image.archive())
     monkeypatch.delenv("GPUYARD_HOME")

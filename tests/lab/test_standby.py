@@ -103,7 +103,6 @@ def test_the_leader_is_killed_under_load(pair):
     load = Load(pair)
     timed_takeover(pair, signal.SIGKILL)
     load.await_progress()
-    assert_pod_refuses_the_earlier_term(pair)
     load.finish()
 
 
@@ -129,6 +128,7 @@ def test_the_leader_is_frozen_and_thawed_under_load_and_later_leads_again(pair):
     load = Load(pair)
     frozen = timed_takeover(pair, signal.SIGSTOP)
     load.await_progress()
+    assert_pod_refuses_the_earlier_term(pair)
     frozen.server.send_signal(signal.SIGCONT)
     until(lambda: "is a standby" in frozen.log().partition("starts anew")[2])
     load.await_progress()
