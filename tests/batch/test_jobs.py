@@ -50,6 +50,7 @@ def test_a_queued_job_is_warned_of_a_size_without_its_unit(yard):
     assert (result.returncode, result.stderr.count("-l gpu_mem=40 is in bytes")) == (0, 1)
 
 
+@pytest.mark.sqlite_only
 def test_an_array_of_millions_is_a_range_that_survives_a_kill(yard):
     yard.submit("sweep", TASK, tasks="1-10000000", max_running=2)
     yard.client.act("hold", ["1.3-4"])

@@ -23,6 +23,7 @@ from tests.support.yard import assert_refused
 NOBODY = 65534
 
 
+@pytest.mark.sqlite_only
 def test_serve_counts_slots_keeps_its_home_to_itself_and_stops(yard):
     server = yard.serve("--slots", 1)
     assert_refused(yard("serve"), "already running", "gpuyard stop")
@@ -96,7 +97,7 @@ def test_the_default_home_is_per_host_local_and_apart_for_pretend_hardware(monke
     monkeypatch.setenv("GPUYARD_SNAPSHOT", "capture.txt")
     assert Home.private().path != real
     monkeypatch.delenv("GPUYARD_SNAPSHOT")
-    monkeypatch.setattr(home_module, "_LOCAL_FILE_SYSTEMS", ())
+    monkeypatch.setattr(home_module, "LOCAL_FILE_SYSTEMS", ())
     assert Home.private().path == Path(f"/var/tmp/gpuyard-{os.geteuid()}")
 
 
