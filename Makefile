@@ -101,7 +101,7 @@ lock-conda:
 	$(INSTALL_LOCK) -r $<
 	@touch $@
 
-.venv/.runtime: requirements.lock pyproject.toml .venv/.build
+.venv/.runtime: requirements.lock pyproject.toml LICENSE NOTICE .venv/.build
 	$(INSTALL_LOCK) -r $< || { echo "If a package has no wheel for this Python, remove .venv and try make PYTHON=python3.13"; exit 1; }
 	$(BIN)/python -m pip install --quiet --no-deps --no-index --no-build-isolation --editable .
 	@touch $@
