@@ -5,6 +5,7 @@ import json
 import os
 import re
 import shutil
+import subprocess
 import sys
 import tomllib
 from collections import Counter
@@ -218,7 +219,10 @@ def test_gce_instances_have_no_address_and_are_reached_with_the_keys_that_google
     assert (hosts.kubernetes.control_plane, hosts.kubernetes.names) == (["lab-system-1"], [google.address])
     assert (hosts.queue.address, hosts.pools["a"].hosts) == (google.address, ["lab-a-1"])
     config = Path(hosts.ssh.config)
-    assert "gcloud compute start-iap-tunnel lab-a-1 " in config.read_text()
+    as_read = subprocess.check_output(["ssh", "-G", "-T", "-F", config, "lab-a-1"], text=True)
+    assert "gcloud compute start-iap-tunnel lab-a-1 " in as_read
+    assert f"userknownhostsfile {config.with_name('known_hosts')}\n" in as_read
+    cli.succeeds("check", config.with_name("applied.toml"))
     assert "ssh-ed25519 AAAAlaba1\n" in config.with_name("known_hosts").read_text()
     config.with_name("id_ed25519").unlink()
     cli.fails("up", "--yes", saying="the VMs' SSH key is not on this machine")
