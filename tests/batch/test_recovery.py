@@ -43,6 +43,7 @@ def test_the_next_server_adopts_running_jobs(yard, end):
     yard.release("finishing", 7)
     until(lambda: not Spool(yard.home.spool, 2, 1).has_shepherd())
 
+    yard.wait_for("finishing", "failed")
     assert [(job["state"], job["exit_status"]) for job in yard.jobs()] == [
         ("running", None),
         ("failed", 7),

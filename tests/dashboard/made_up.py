@@ -25,10 +25,10 @@ from gpuyard.client.connection import Connection
 from gpuyard.common.garbage import collect_rarely
 from gpuyard.jobs.home import Home
 from gpuyard.scheduler.nodes import Card, Node, Shape
-from gpuyard.server import main as serve
 from gpuyard.server.app import create_app
 from gpuyard.server.app_state import AppState
 from gpuyard.server.auth import AuthMiddleware
+from gpuyard.server.http_servers import HttpServers
 from gpuyard.server.listeners import listen_on_tcp
 from gpuyard.server.user_resolver import UserResolver
 from tests.support.fake_runner import LAUNCH, FakeNodes, FakeRunner, open_dispatcher
@@ -126,7 +126,7 @@ async def _fill_and_serve(service, directory, jobs, draw):
     listener = listen_on_tcp("127.0.0.1", 0, has_tls=False)
     tokens = {user: service.tokens.create(user, "test")["token"] for user in USERS}
     print(json.dumps({"url": f"http://127.0.0.1:{listener.getsockname()[1]}", "tokens": tokens}), flush=True)
-    await serve._Server(AuthMiddleware(create_app(service), service, directory), None).serve([listener])
+    await HttpServers(AuthMiddleware(create_app(service), service, directory), {listener: None}).serve()
 
 
 class MadeUpCluster:

@@ -75,6 +75,10 @@ def _qsub(words: list[str]) -> int:
 
 
 def _announce(job: Json, values: Json) -> int:
+    if values.get("-sync"):
+        from gpuyard.jobs.folders import FETCH_NOTICE  # Its module is slow to import.
+
+        job["warnings"] = [each for each in job["warnings"] if each != FETCH_NOTICE]
     warn(*job["warnings"])
     label = f"{job['id']}.{job['array']}" if job["array"] else job["id"]
     sentence = f'Your {"job-array" if job["array"] else "job"} {label} ("{job["name"]}") has been submitted'
