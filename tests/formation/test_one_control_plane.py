@@ -6,7 +6,7 @@ import pytest
 
 from tests.formation.cluster import LONG_S, Cluster, journal
 
-pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("one lab at a time")]
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(3600), pytest.mark.xdist_group("one lab at a time")]
 
 _LISTENER = "systemd-run --unit squatter systemd-socket-activate --listen 10250 true"
 _LEFT_ON_A_HOST = """set +e

@@ -7,7 +7,7 @@ import pytest
 from tests.formation.cluster import Cluster
 from tests.tools.table import LAB
 
-pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("one lab at a time")]
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(3600), pytest.mark.xdist_group("one lab at a time")]
 
 _CERTIFICATE = "sha256sum /etc/kubernetes/pki/apiserver.crt /etc/kubernetes/pki/etcd/peer.crt"
 

@@ -1,13 +1,14 @@
 """An upgrade by one minor version, on VXLAN, and a second spec that joins a host to that cluster."""
 
 import json
+import re
 
 import pytest
 
 from gpuyard.bundle.stored import open_bundle
 from tests.formation.cluster import Cluster
 
-pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("one lab at a time")]
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(3600), pytest.mark.xdist_group("one lab at a time")]
 
 _SETTINGS = 'control_plane = ["gpu01"]\npod_network = "vxlan"\n'
 
@@ -22,6 +23,7 @@ def test_an_upgrade_and_a_cluster_that_is_someone_elses(machine_room, older_bund
     cluster.check_pod_network(hosts)
     assert _kubelets(cluster) == {old}
 
+    _fit_the_corefile_to_the_test_image(cluster)
     assert "kubernetes.version" in cluster.gpuyard("up", "--yes", "--bundle", bundle, status=1).stderr
     room.write_spec(kubernetes=f'{_SETTINGS}version = "{new}"')
     cluster.bundle = bundle
@@ -36,6 +38,13 @@ def test_an_upgrade_and_a_cluster_that_is_someone_elses(machine_room, older_bund
     cluster.check_job()
 
     _someone_elses_cluster_is_joined_and_never_reset(cluster, hosts)
+
+
+def _fit_the_corefile_to_the_test_image(cluster):
+    """That CoreDNS is older than two of its lines, so kubeadm would refuse to migrate them."""
+    config_map = ("-n=kube-system", "configmap", "coredns")
+    text = re.sub(r" *disable .*\n", "", cluster.get(*config_map)["data"]["Corefile"])
+    cluster.room.kubectl("patch", *config_map, "--patch", json.dumps({"data": {"Corefile": text}}))
 
 
 def _kubelets(cluster):
@@ -62,6 +71,7 @@ def _someone_elses_cluster_is_joined_and_never_reset(cluster, hosts):
     }
     config = json.dumps({"cniVersion": "1.0.0", "name": "site", "plugins": [plugin]})
     third.sh(f"mkdir -p /etc/cni/net.d; echo '{config}' > /etc/cni/net.d/10-site.conflist")
+    hosts[0].sh(f"ip route add 10.244.9.0/24 via {third.address}")
     room.write_spec(kubernetes=f'kubeconfig = "{room.kubeconfig}"')
     assert cluster.up()[third.name] == "changed"
     assert cluster.ready_nodes() == {"gpu01", "gpu02", "gpu03"}

@@ -60,7 +60,8 @@ def take_down(spec: ClusterSpec, options: ChangeOptions, bundle_file: Path | Non
         outcomes = take_down_hosts(found, rollout, options.parallel)
     finally:
         found.close()
-    if found.is_own and (ends_cluster(found) or not (others or found.unread)):
+    may_go_on = others or found.unread or any(plan.refusals for plan in plans.values())
+    if found.is_own and (ends_cluster(found) or not may_go_on):
         kubeconfig.forget_cluster(spec)
         queue.forget(spec)
     if not report(outcomes, options.as_json):

@@ -97,7 +97,9 @@ class Forming:
         if outcome.state != "unchanged":
             self.outcomes[name] = replace(outcome, steps=earlier.steps + outcome.steps)
         if not outcome.has_succeeded:
-            self._say(f"{name}: {outcome.state}")
+            # The report comes only after the queue has started, which can take long.
+            for line in f"{outcome.state}: {outcome.detail}".splitlines():
+                self._say(f"{name}: {line}")
 
     def _halt(self, hosts: Iterable[Host], why: str) -> None:
         for host in self._fit(hosts):

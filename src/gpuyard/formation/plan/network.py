@@ -41,9 +41,9 @@ def plan_forwarding(draft: PlanDraft) -> None:
 
 def plan_pod_network(draft: PlanDraft, node: NodeContext) -> None:
     roster = node.roster
+    require_package(draft, "nftables", "the rules for pods' traffic are made and removed with it")
     if roster.pod_network == "own":
         return
-    require_package(draft, "nftables", "pods reach the outside under their host's address")
     mtu = min(member.mtu for member in roster.members)
     mtu -= _VXLAN_HEADER_BYTES if roster.pod_network == "vxlan" else 0
     lines = [

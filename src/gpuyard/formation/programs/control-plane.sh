@@ -51,7 +51,8 @@ has_stopped() { [ -z "$(running "$1")" ]; }
 
 # renew [DAYS]: renew the certificates if one of them ends within that many days, and restart their users.
 renew() {
-  left=$(kubeadm certs check-expiration -o 'jsonpath={.certificates[*].residualTime}')
+  # Only the first host has super-admin.conf, and what is missing has no time left.
+  left=$(kubeadm certs check-expiration -o 'jsonpath={.certificates[?(@.missing==false)].residualTime}')
   # These are seconds, in the form 3.15e+07.
   least=$(printf %.0f "$(printf '%s\n' "$left" | tr ' ' '\n' | sort -g | head -n 1)")
   if [ "$least" -lt $((${1:-180} * 86400)) ]; then
