@@ -90,6 +90,8 @@ def _write_layer(path, programs):
     folders = [CLUSTER_HOST.folder / each / _LIBRARIES for each in ("root", "programs")]
     loader = folders[0] / _LOADER
     files = {f"usr/local/bin/{program.name}": program for program in programs} | {f"lib64/{_LOADER}": loader}
+    # Without it nft lists protocols by number, and kube-proxy then deletes its own rules as unknown ones.
+    files["etc/protocols"] = CLUSTER_HOST.folder / "root/etc/protocols"
     for program in programs:
         command = [loader, "--library-path", ":".join(map(str, folders)), "--list", program]
         listing = subprocess.run(command, capture_output=True, text=True).stdout
