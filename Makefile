@@ -1,6 +1,6 @@
 PYTHON ?= python3
 QUEUE_TESTS := tests/batch tests/gridengine tests/slurm
-BENCH ?= throughput short_tasks scale history packing backfill waits cluster_array cluster_scale agent stats dashboard plan_scale up
+BENCH ?= throughput short_tasks scale history packing backfill waits cluster_array cluster_scale agent stats failover dashboard plan_scale up
 # podman or docker, and the name that the image gets.
 ENGINE ?= podman
 IMAGE ?= localhost/gpuyard:$(shell $(BIN)/hatchling version)

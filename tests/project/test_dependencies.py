@@ -44,4 +44,5 @@ def test_each_import_is_declared_and_each_dependency_is_imported():
     ]
     declared, imported = names(PROJECT["dependencies"] + extras), imported_packages()
     assert [name for name, providers in imported.items() if not providers & declared] == []
-    assert declared.difference(*imported.values()) == set()
+    # pip is run as a program, to build gpuyard's image.
+    assert declared.difference(*imported.values()) == {"pip"}

@@ -13,7 +13,7 @@ from gpuyard.batch.dispatcher import Dispatcher
 from gpuyard.batch.state.events import NodeStateSet
 from gpuyard.common.errors import GpuyardError, RefusedError
 from gpuyard.common.text import listed
-from gpuyard.health.repairs import Policy
+from gpuyard.health.repair_policy import Policy
 from gpuyard.repair.messages import Turn, Turns
 from gpuyard.repair.turns import Fleet, Limits, NodeState, decide
 from gpuyard.scheduler.nodes import Node

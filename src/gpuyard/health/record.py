@@ -12,7 +12,8 @@ from gpuyard.common import paths
 from gpuyard.common.files import reading_record, replace_file, updating
 from gpuyard.common.json_types import Json
 from gpuyard.hardware.inventory import Fault, Gpu
-from gpuyard.health.repairs import Repairs, Step
+from gpuyard.health.repair_policy import Step
+from gpuyard.health.repairs import Repairs
 
 FORMAT_VERSION = 2
 FILE_NAME = "health.json"

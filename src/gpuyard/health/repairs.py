@@ -2,19 +2,17 @@
 
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Literal, get_args
+from dataclasses import dataclass, field
+from typing import Literal
 
 from gpuyard.common.json_types import Json
 from gpuyard.common.text import listed
 from gpuyard.hardware.inventory import Fault, Gpu
+from gpuyard.health.repair_policy import Policy, Step
 
 REPAIR = "Repair"
 NEEDS_SERVICE = "NeedsService"
 
-Mode = Literal["off", "reset", "reboot"]
-Step = Literal["test", "reset", "reboot"]
-"""From the least to the most. A test follows each of the others too."""
 Reason = Literal[
     "GPUResetStarted",
     "HostRebootStarted",
@@ -26,19 +24,6 @@ Reason = Literal[
 ]
 
 _EVENTS_KEPT = 100
-
-
-@dataclass(frozen=True)
-class Policy:
-    mode: Mode = "off"
-    tries: int = 3
-    relapse_hours: float = 24
-
-    def up_to(self, mode: Mode) -> "Policy":
-        return replace(self, mode=min(self.mode, mode, key=get_args(Mode).index))
-
-    def allows(self, step: Step) -> bool:
-        return step in ("test", self.mode) or self.mode == "reboot"
 
 
 @dataclass

@@ -6,7 +6,8 @@ from typing import NamedTuple
 from gpuyard.common.text import counted
 from gpuyard.hardware.source import Scan
 from gpuyard.health.record import Record
-from gpuyard.health.repairs import Case, Policy, Repair, Repairs
+from gpuyard.health.repair_policy import Policy
+from gpuyard.health.repairs import Case, Repair, Repairs
 from gpuyard.repair.remedies import Card, diagnose, next_remedy, reset_together
 
 TRIES_DAYS = 7

@@ -12,7 +12,8 @@ from gpuyard.common.text import listed
 from gpuyard.hardware.source import scan
 from gpuyard.health.commands import find_address
 from gpuyard.health.monitor import HealthMonitor
-from gpuyard.health.repairs import Repair, Step
+from gpuyard.health.repair_policy import Step
+from gpuyard.health.repairs import Repair
 from gpuyard.repair import cases
 from gpuyard.repair.holders import holders_of
 from gpuyard.repair.procedure import Procedure, sole_repairer

@@ -4,7 +4,8 @@ from typing import Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from gpuyard.health.repairs import EndedOrder, Policy
+from gpuyard.health.repair_policy import Policy
+from gpuyard.health.repairs import EndedOrder
 
 
 class Message(BaseModel):

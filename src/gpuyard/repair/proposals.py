@@ -5,7 +5,8 @@ import shlex
 from collections.abc import Iterator
 
 from gpuyard.health.monitor import HealthMonitor
-from gpuyard.health.repairs import Repair, Step
+from gpuyard.health.repair_policy import Step
+from gpuyard.health.repairs import Repair
 from gpuyard.repair.remedies import REBOOT, Card, cards_of, next_remedy, reset_command, reset_together
 
 

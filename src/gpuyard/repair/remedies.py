@@ -15,7 +15,7 @@ from gpuyard.health.faults import DISABLED
 from gpuyard.health.kernel_log import RECOVERY_XID
 from gpuyard.health.monitor import HealthMonitor
 from gpuyard.health.record import FAILED_CHECK, RAS_ERRORS, LoggedXid, Record
-from gpuyard.health.repairs import Step
+from gpuyard.health.repair_policy import Step
 
 Remedy = Step | Literal["service"]
 """`service` takes a person: no software cures the fault."""

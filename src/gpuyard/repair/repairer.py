@@ -15,7 +15,8 @@ from gpuyard.common.text import listed, printable
 from gpuyard.hardware.source import Scan
 from gpuyard.health.monitor import HealthMonitor
 from gpuyard.health.record import Record
-from gpuyard.health.repairs import Policy, Repair
+from gpuyard.health.repair_policy import Policy
+from gpuyard.health.repairs import Repair
 from gpuyard.repair import cases
 from gpuyard.repair.holders import users_of
 from gpuyard.repair.messages import Report, Request, Turn

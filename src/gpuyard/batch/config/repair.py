@@ -3,7 +3,7 @@
 from pydantic import Field
 
 from gpuyard.batch.config.kubernetes import Table
-from gpuyard.health.repairs import Policy
+from gpuyard.health.repair_policy import Policy
 
 
 class RepairLimits(Table):

@@ -15,7 +15,7 @@ from gpuyard.batch.config.slurm import SlurmConfig
 from gpuyard.common.errors import GpuyardError
 from gpuyard.common.sample_times import DEFAULT_SAMPLE_S
 from gpuyard.common.text import nearest
-from gpuyard.health.repairs import Mode
+from gpuyard.health.repair_policy import Mode
 from gpuyard.jobs.resource_lists import split_resources
 from gpuyard.jobs.resources import MULTI_HOST_PES, ONE_HOST_PES, RESERVED_NAMES, interpret
 from gpuyard.jobs.types import GpuIds
