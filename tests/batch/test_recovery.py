@@ -145,9 +145,9 @@ def start_family(yard, **fields):
     script = "setsid env -i sleep 600 & echo $PPID $$ $! > pids; exec env -i sleep 600"
     yard.submit("family", script, **fields)
     pids = yard.folder / "pids"
-    shepherd, *family = map(int, until(lambda: pids.exists() and pids.read_text().split()))
+    launcher, *family = map(int, until(lambda: pids.exists() and pids.read_text().split()))
     until(lambda: not any(Path(f"/proc/{pid}/environ").read_bytes() for pid in family))
-    return shepherd, family
+    return parent_of(launcher), family
 
 
 def parent_of(pid):
@@ -160,24 +160,24 @@ def submit_successor(yard, family, **fields):
     yard.submit("next", f"! grep -s '^State:.[^ZX]' {files}", **fields)
 
 
-# A task with a GPU is started with a fork, and one without is not.
-@pytest.mark.parametrize("gpus", [1, 0])
+# A task with a limit on its CPU time is started with a fork, and one without is spawned.
+@pytest.mark.parametrize("limits", [{"CPU": 600}, {}])
 @pytest.mark.parametrize("kills_guard", [False, True])
 @pytest.mark.parametrize("kills_server", [False, True])
 def test_a_killed_shepherds_task_has_ended_before_the_next_starts(
-    new_yard, box, gpus, kills_guard, kills_server
+    new_yard, box, limits, kills_guard, kills_server
 ):
     yard = new_yard(box, config="slots = 1")
-    shepherd, family = start_family(yard, gpus=gpus)
-    submit_successor(yard, family, gpus=gpus)
+    shepherd, family = start_family(yard, gpus=1, limits=limits)
+    submit_successor(yard, family, gpus=1)
     if kills_server:
         yard.kill_server()
-    if kills_guard and b"shepherd/__main__.py" in Path(f"/proc/{parent_of(shepherd)}/cmdline").read_bytes():
+    if kills_guard:
         os.kill(parent_of(shepherd), signal.SIGKILL)
     os.kill(shepherd, signal.SIGKILL)
     if kills_server:
-        # The guard needs no server, and neither does the parent-death signal.
-        ends_alone = family[:gpus] if kills_guard else family
+        # The guard needs no server, and neither does the dead man's switch.
+        ends_alone = family[:1] if kills_guard else family
         until(lambda: not any(map(is_running, ends_alone)))
     until(lambda: all(job["ended_at"] for job in yard.jobs()))
     outcomes = [(job["state"], job["reason"]) for job in yard.jobs()]
@@ -202,9 +202,9 @@ def test_a_killed_shepherds_gpu_is_kept_from_other_servers_until_its_task_has_en
 
 
 def test_a_task_goes_on_when_only_the_guard_is_killed(yard):
-    yard.submit("job", f"echo $PPID > shepherd; {HOLD}")
+    yard.submit("job", f"echo $PPID > launcher; {HOLD}")
     until(lambda: yard.runs("job"))
-    guard = parent_of(int((yard.folder / "shepherd").read_text()))
+    guard = parent_of(parent_of(int((yard.folder / "launcher").read_text())))
     assert b"shepherd/__main__.py" in Path(f"/proc/{guard}/cmdline").read_bytes()
     os.kill(guard, signal.SIGKILL)
     yard.release("job", 5)

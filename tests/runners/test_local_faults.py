@@ -26,7 +26,7 @@ def faulty(call):
             raise OSError(errno.EAGAIN, "injected")
         return call(*words, **options)
     return wrapper
-for name in ("open", "pipe", "fork", "mkdir", "rename", "pwrite", "setsid", "execve"):
+for name in ("open", "pipe", "fork", "mkdir", "rename", "pwrite", "setsid", "execve", "posix_spawn"):
     setattr(os, name, faulty(getattr(os, name)))
 runpy.run_path({program!r}, run_name="__main__")
 """
@@ -60,7 +60,7 @@ async def outcome(site, arm=lambda: None):
 def test_each_call_of_the_shepherd_fails_in_turn(tmp_path, monkeypatch, forks):
     program, outcomes = str(shepherd_pool.PROGRAM), set()
     for at in count():
-        site = new_site(tmp_path / str(at), stdin_path=os.devnull if forks else None, stdout_path=None)
+        site = new_site(tmp_path / str(at), limits={"CPU": 600} if forks else {}, stdout_path=None)
         wrapper, mark = site.folder / "faulty.py", site.folder / "failed"
         wrapper.write_text(FAULTY_SHEPHERD.format(at=at, mark=str(mark), program=program))
         monkeypatch.setattr(shepherd_pool, "PROGRAM", wrapper)

@@ -44,6 +44,6 @@ def test_with_cgroups_a_copied_tag_counts_for_nothing(tmp_path):
     (tmp_path / "cgroup.controllers").touch()
     cgroups = Cgroups(tmp_path)
     with process(TAG), process() as member:
-        with open(cgroups.create(NONCE, (), 0, 1, None)[0], "w") as members:
+        with open(cgroups.create(NONCE, (), 0, 1, None)[0][0], "w") as members:
             members.write(f"{member}\n")
         assert read(ProcessMeter(cgroups))[1] == {member}

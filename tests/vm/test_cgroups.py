@@ -109,7 +109,7 @@ def test_a_job_opens_only_its_own_gpus_keeps_to_its_memory_and_leaves_nothing(si
     await_server()
     assert guest.sh("stat -fc %T /sys/fs/cgroup") == "cgroup2fs\n"
     as_admin(
-        "echo 'echo $PPID > shepherd; env -i setsid sleep 9000 & echo $! > daemon; wait' | qsub -l gpu=1"
+        "echo 'echo $PPID > launcher; env -i setsid sleep 9000 & echo $! > daemon; wait' | qsub -l gpu=1"
     )
     assert probe(1) == [DENIED, OPENED, OPENED, "0 admin"]
     assert probe(0) == [DENIED, DENIED, OPENED, "admin"]
@@ -121,10 +121,16 @@ def test_a_job_opens_only_its_own_gpus_keeps_to_its_memory_and_leaves_nothing(si
     guest.sh("systemctl restart gpuyard")
     await_server()
     assert as_admin("qstat").splitlines()[2].split()[4] == "r"
-    guest.sh("test -e /proc/$(cat ~admin/daemon); kill -9 $(cat ~admin/shepherd)")
+    assert guest.sh("cat /proc/$(cat ~admin/launcher)/cgroup") == "0::/gpuyard/launchers\n"
+    shepherd = guest.sh("cut -d' ' -f4 /proc/$(cat ~admin/launcher)/stat")
+    guest.sh(f"test -e /proc/$(cat ~admin/daemon); kill -9 {shepherd}")
     until(lambda: not as_admin("qstat"))
     until(
-        lambda: not guest.sh("ls -d /proc/$(cat ~admin/daemon) /sys/fs/cgroup/gpuyard/*/ 2> /dev/null || :")
+        lambda: (
+            not guest.sh(
+                "ls -d /proc/$(cat ~admin/daemon) /sys/fs/cgroup/gpuyard/[0-9a-f]*/ 2> /dev/null || :"
+            )
+        )
     )
 
     check_processor_shares()

@@ -23,6 +23,7 @@ _BPF_CALLS = {"x86_64": 321, "aarch64": 280, "riscv64": 280, "ppc64le": 361}
 _PROG_LOAD, _PROG_ATTACH = 5, 8
 _PROG_TYPE_CGROUP_DEVICE, _ATTACH_CGROUP_DEVICE, _ALLOW_MULTI, _CHARACTER_DEVICE = 15, 6, 2, 2
 _LOAD_WORD, _AND, _MOVE, _JUMP_UNLESS, _EXIT = 0x61, 0x57, 0xB7, 0x55, 0x95
+_LAUNCHERS = "launchers"
 _EMPTYING_S = 1.0
 _WEIGHT_PER_SLOT, _MOST_WEIGHT = 10, 10_000
 
@@ -32,6 +33,8 @@ class Cgroups:
         self._is_v2 = (mount / "cgroup.controllers").exists()
         self._root = mount / ("gpuyard" if self._is_v2 else "devices/gpuyard")
         self._root.mkdir(mode=0o755, exist_ok=True)
+        if self._is_v2:
+            (self._root / _LAUNCHERS).mkdir(mode=0o755, exist_ok=True)
         self.limits_memory = self._is_v2 and "memory" in (mount / "cgroup.controllers").read_text().split()
         if self.limits_memory:
             self._enable(mount, "memory")
@@ -61,8 +64,11 @@ class Cgroups:
 
     def create(
         self, nonce: str, denied: Collection[int], memory_mib: int, slots: int, cores: Collection[int] | None
-    ) -> list[str]:
-        """Make groups that may not open the `denied` devices. Returns the files by which to join them."""
+    ) -> tuple[list[str], list[str]]:
+        """Make groups that may not open the `denied` devices.
+
+        Returns the files by which to join them, and those by which a launcher leaves them again.
+        """
         folders: list[Path] = []
 
         def group(root: Path) -> Path:
@@ -92,7 +98,9 @@ class Cgroups:
             (group(root) / "cpuset.cpus").write_text(",".join(map(str, sorted(cores))))
             if not self._is_v2:
                 _inherit(group(root), "cpuset.mems")
-        return [str(each / "cgroup.procs") for each in folders]
+        # With cgroup v2, only a group without children can hold processes.
+        idle = [self._root / _LAUNCHERS] if self._is_v2 else [each.parent for each in folders]
+        return [f"{each}/cgroup.procs" for each in folders], [f"{each}/cgroup.procs" for each in idle]
 
     def processes(self, nonce: str) -> list[int]:
         try:

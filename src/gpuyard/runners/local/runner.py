@@ -248,7 +248,7 @@ class LocalRunner(ShepherdCommands):
             grant = attempt.allocation.grants[0]
             cores = near_cores(grant, machine.units, machine.cores, machine.shape.slots)
             limits = request["memory_mib"], grant.slots, cores
-            request["cgroups"] = self._cgroups.create(attempt.nonce, denied, *limits)
+            request["cgroups"], request["idle_cgroups"] = self._cgroups.create(attempt.nonce, denied, *limits)
             if self._cgroups.limits_memory:
                 request["memory_mib"] = 0
         if os.access(spool.folder, os.F_OK):

@@ -94,6 +94,7 @@ def build_request(
         "environment": environment,
         "user": None if user.uid == os.geteuid() else (user.uid, user.gid, user.gids),
         "cgroups": [],
+        "idle_cgroups": [],
         "confinement": None,
         "folder": task.folder,
         "umask": launch.umask,

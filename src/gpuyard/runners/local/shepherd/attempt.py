@@ -11,7 +11,8 @@ from gpuyard.runners.local.shepherd.control import Control
 from gpuyard.runners.local.shepherd.errors import NotStartedError, describe
 from gpuyard.runners.local.shepherd.hooks import run_hook
 from gpuyard.runners.local.shepherd.kernel import libc
-from gpuyard.runners.local.shepherd.start import start_job
+from gpuyard.runners.local.shepherd.launcher import Launcher
+from gpuyard.runners.local.shepherd.start import read_request
 from gpuyard.runners.local.shepherd.streams import Streams
 from gpuyard.runners.local.shepherd.supervisor import Supervisor
 
@@ -24,15 +25,16 @@ _STATUS_BYTES = 4096
 _RESULT_FIELDS = ("cancelled", "cause", "reason", "usage", "was_warned")
 
 
-def run_attempt(request: ShepherdRequest, control: int) -> str | None:
+def run_attempt(request_file: int, control: int, launcher: Launcher) -> str | None:
     """Returns why the job could not start, if so. Its folder then has the spare's name, as proof."""
+    request = read_request(request_file)
     try:
         os.rename(request["spare"], request["spool"])
     except OSError as error:
         return f"its folder in the spool can't be made: {error.strerror}"
     streams = Streams(request)
     try:
-        _Attempt(request, Control(control), streams).run()
+        _Attempt(request, request_file, Control(control), streams, launcher).run()
     except NotStartedError as obstacle:
         # Should this fail, the answer on the socket still tells a server that runs.
         libc.rename(os.fsencode(request["spool"]), os.fsencode(request["spare"]))
@@ -43,8 +45,11 @@ def run_attempt(request: ShepherdRequest, control: int) -> str | None:
 
 
 class _Attempt:
-    def __init__(self, request: ShepherdRequest, control: Control, streams: Streams) -> None:
-        self._request, self._control, self._streams = request, control, streams
+    def __init__(
+        self, request: ShepherdRequest, file: int, control: Control, streams: Streams, launcher: Launcher
+    ) -> None:
+        self._request, self._request_file = request, file
+        self._control, self._streams, self._launcher = control, streams, launcher
         self._facts: dict[str, object] = {"version": _STATUS_VERSION}
 
     def run(self) -> None:
@@ -73,15 +78,14 @@ class _Attempt:
         request, streams = self._request, self._streams
         try:
             streams.open()
-            error_reader, error_writer = streams.pipe()
+            self._launcher.start(request, self._request_file, streams.job_ends)
         except OSError as error:
+            self._launcher.dismiss()
             raise NotStartedError(describe(error)) from error
-        supervisor = Supervisor(start_job(request, streams, error_writer), request, streams)
+        supervisor = Supervisor(self._launcher, request, streams)
         supervisor.run(self._control)
-        # With a line's end in the pipe, reading it can't block.
-        os.write(error_writer, b"\n")
-        if setup_error := os.read(error_reader, _STATUS_BYTES // 8).removesuffix(b"\n"):
-            supervisor.cause, _, supervisor.reason = setup_error.decode(errors="replace").partition(" ")
+        if setup_error := supervisor.setup_error:
+            supervisor.cause, supervisor.reason = setup_error
         if supervisor.cause == "obstacle":
             raise NotStartedError(supervisor.reason)
         code = os.waitstatus_to_exitcode(supervisor.status or 0)

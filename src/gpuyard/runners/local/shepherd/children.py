@@ -13,8 +13,10 @@ from gpuyard.runners.local.shepherd.processes import PASSED_ON, signal_all
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterable
+    from resource import struct_rusage
 
 KILL_INTERVAL_S = 0.1
+USAGE = ("utime", "stime", "maxrss", "minflt", "majflt", "inblock", "oublock", "nvcsw", "nivcsw")
 _LONGEST_WAIT_S = 3600
 _SET_MASK, _ALL_SIGNALS, _NO_SIGNALS = int(signal.SIG_SETMASK), b"\xff" * 128, bytes(128)
 
@@ -60,8 +62,12 @@ def received_signals() -> bytes:
         return b""
 
 
+def usage_of(ended: struct_rusage) -> list[float]:
+    return [round(getattr(ended, f"ru_{name}"), 6) for name in USAGE]
+
+
 def run_out(child: int, limit_s: float) -> int | None:
-    """Wait for the only child, and kill what it leaves behind. Returns its status, or None if it was late."""
+    """Wait for a child, and then kill all other descendants. Returns its status, or None if it was late."""
     deadline, status = time.monotonic() + limit_s, None
     is_late = False
     while True:

@@ -62,9 +62,9 @@ class _Call:
 
 
 class Commands:
-    def __init__(self, job: int, request: ShepherdRequest) -> None:
+    def __init__(self, request: ShepherdRequest) -> None:
         self.is_job_stopping = self._has_job_exited = False
-        self._job, self._request = job, request
+        self._job, self._request = 0, request
         self._listener: socket.socket | None = None
         self._calls: list[_Call] = []
         self._open: dict[str, Command] = {}
@@ -74,7 +74,8 @@ class Commands:
         self._kill_at: dict[int, float] = {}
         self._job_ended_at: float | None = None
 
-    def listen(self) -> None:
+    def listen(self, job: int) -> None:
+        self._job = job
         if self._listener:
             return
         with suppress(OSError):

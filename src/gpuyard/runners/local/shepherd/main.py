@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import gc
-import json
 import os
 import signal
 import socket
@@ -13,6 +12,7 @@ from gpuyard.runners.local.shepherd.attempt import run_attempt
 from gpuyard.runners.local.shepherd.children import listen_for_signals, received_signals
 from gpuyard.runners.local.shepherd.errors import describe
 from gpuyard.runners.local.shepherd.kernel import PR_SET_CHILD_SUBREAPER, prctl
+from gpuyard.runners.local.shepherd.launcher import Launcher
 from gpuyard.runners.local.shepherd.processes import PASSED_ON, signal_all
 
 # The most files that a message carries.
@@ -23,24 +23,24 @@ def _serve(server: socket.socket, lock_sender: socket.socket, lock_holder: socke
     """Run the attempts that the server sends, until it closes the socket."""
     prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     listen_for_signals()
+    launcher = Launcher()
     while files := socket.recv_fds(server, 16, _MAX_FILES)[1]:
         request_file, control, *locks = files
         for file in files:
             os.set_inheritable(file, False)
-        request = json.loads(os.read(request_file, os.fstat(request_file).st_size).decode())
-        os.close(request_file)
         # Signals that came between two attempts are meant for neither.
         received_signals()
         # The guard has this socket open too, so locks that wait in it stay held until the guard exits.
         if locks:
             socket.send_fds(lock_sender, [b"."], locks)
-        if obstacle := run_attempt(request, control):
+        if obstacle := run_attempt(request_file, control, launcher):
             server.send(os.fsencode(obstacle))
         if locks:
             lock_holder.recv(1)
         # The locks go first, so that they are free when the server sees the FIFO close.
-        for file in (*locks, control):
+        for file in (*locks, control, request_file):
             os.close(file)
+        launcher.wait_for_work(server)
 
 
 def _guard(shepherd: int) -> None:

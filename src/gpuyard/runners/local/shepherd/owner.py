@@ -16,13 +16,20 @@ if TYPE_CHECKING:
     from gpuyard.runners.local.shepherd.requests import ShepherdRequest
 
 
-def set_limits(request: ShepherdRequest) -> None:
+def set_limits(request: ShepherdRequest) -> list[tuple[int, tuple[int, int]]]:
+    """Returns each limit that has changed, with its former values."""
+
     def at_most(wanted: int, most: int) -> int:
         return wanted if 0 <= wanted < (most if most != resource.RLIM_INFINITY else 1 << 62) else most
 
+    changed = []
     for kind, soft, hard in request["limits"]:
-        hard = at_most(hard or resource.RLIM_INFINITY, resource.getrlimit(kind)[1])
-        resource.setrlimit(kind, (at_most(soft, hard), hard))
+        before = resource.getrlimit(kind)
+        hard = at_most(hard or resource.RLIM_INFINITY, before[1])
+        if (limits := (at_most(soft, hard), hard)) != before:
+            changed.append((kind, before))
+            resource.setrlimit(kind, limits)
+    return changed
 
 
 def drop_privileges(request: ShepherdRequest) -> None:

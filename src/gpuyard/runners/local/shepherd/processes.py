@@ -52,10 +52,10 @@ def _environment(pid: int) -> list[bytes]:
         return []
 
 
-def handlers_of(number: int) -> list[int]:
-    """The descendants that catch this signal."""
+def handlers_of(pids: Iterable[int], number: int) -> list[int]:
+    """Those that catch this signal."""
     found = []
-    for pid in descendants():
+    for pid in pids:
         try:
             with open(f"/proc/{pid}/status", "rb") as facts:
                 mask = facts.read().rpartition(b"\nSigCgt:")[2].split()[0]
@@ -78,9 +78,8 @@ def signal_all(number: int) -> None:
     signal_each(descendants(), number)
 
 
-def uses_more_than(limit_mib: int) -> bool:
+def uses_more_than(family: list[int], limit_mib: int) -> bool:
     """Tell whether the job is over its memory limit. The slow count of shared pages comes second."""
-    family = descendants()
     for file, key in (("status", b"VmRSS:"), ("smaps_rollup", b"Pss:")):
         total_kib = 0
         for pid in family:

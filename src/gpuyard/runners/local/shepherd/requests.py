@@ -42,6 +42,9 @@ class ShepherdRequest(TypedDict):
     environment: dict[str, str]
     user: tuple[int, int, list[int]] | None
     cgroups: Sequence[str]
+    """The files by which a process joins the attempt's cgroups."""
+    idle_cgroups: Sequence[str]
+    """The same for the cgroups in which a launcher waits."""
     confinement: Confinement | None
     folder: str
     umask: int
@@ -70,6 +73,17 @@ class ShepherdRequest(TypedDict):
     grace_s: float
     notify_s: float
     hooks: Hooks | None
+
+
+class LaunchReport(TypedDict, total=False):
+    """What a launcher tells its shepherd."""
+
+    job: int
+    """The pid of the job's first process."""
+    status: int
+    usage: list[float]
+    failure: tuple[str, str]
+    """The cause and the reason for which the job's program was not started."""
 
 
 class CommandRequest(TypedDict):

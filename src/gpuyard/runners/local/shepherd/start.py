@@ -1,47 +1,117 @@
-"""Starting a job's first process."""
+"""What a launcher runs: it starts a job's first process, waits for it, reports, and takes the next job."""
 
 from __future__ import annotations
 
+import fcntl
+import json
 import os
+import resource
+import signal
+import socket
+from contextlib import contextmanager
 
-from gpuyard.runners.local.shepherd.children import fork
+from gpuyard.runners.local.shepherd.children import fork, usage_of
 from gpuyard.runners.local.shepherd.confine import confine
 from gpuyard.runners.local.shepherd.errors import NotStartedError, SetupError, describe, setup_error
-from gpuyard.runners.local.shepherd.kernel import write_file
+from gpuyard.runners.local.shepherd.kernel import PR_SET_NAME, prctl, write_file
 from gpuyard.runners.local.shepherd.owner import enter_job, set_limits
-from gpuyard.runners.local.shepherd.program import run_program
-from gpuyard.runners.local.shepherd.streams import Streams, open_files
+from gpuyard.runners.local.shepherd.program import find_program, run_program
+from gpuyard.runners.local.shepherd.streams import open_files
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from gpuyard.runners.local.shepherd.requests import ShepherdRequest
+    from collections.abc import Iterator
+
+    from gpuyard.runners.local.shepherd.requests import LaunchReport, ShepherdRequest
+
+MESSAGE_BYTES = 4096
+_REASON_BYTES = 512
+_MOST_FILES = 4
+_F_SETSIG = 10
+_CUMULATIVE_LIMITS = (resource.RLIMIT_CPU, resource.RLIMIT_AS, resource.RLIMIT_DATA)
 
 
-def start_job(request: ShepherdRequest, streams: Streams, error_writer: int) -> int:
-    """Start the job and return its pid. A child that can't become the job writes a cause and a reason."""
-    shepherd = os.getpid()
+def read_request(file: int) -> ShepherdRequest:
+    request: ShepherdRequest = json.loads(os.pread(file, os.fstat(file).st_size, 0).decode())
+    return request
+
+
+def can_spawn(request: ShepherdRequest) -> bool:
+    """Whether the launcher can take on the job's set-up itself, and shed it again. If not, it forks.
+
+    A terminal binds a session, a hard limit can't be raised, and a confined process can't open the client's
+    input. A limit on CPU time or memory would count what the launcher has used.
+    """
+    limits = (hard or (kind in _CUMULATIVE_LIMITS and soft >= 0) for kind, soft, hard in request["limits"])
+    return not (request["terminal"] or request["stdin"] or any(limits))
+
+
+def launch_jobs(
+    connection: socket.socket, switch: tuple[int, int], first: ShepherdRequest, shepherd: int
+) -> None:
+    """Make a child that was just forked the launcher for jobs like the `first`."""
+    with _reporting_failure(connection):
+        _close_all_but(connection.fileno(), *switch)
+        enter_job({**first, "cgroups": ()}, shepherd)
+        # Job scripts often begin with `pkill python`.
+        prctl(PR_SET_NAME, b"gpuyard-launch", 0, 0, 0)
+        nothing, is_confined = os.open(os.devnull, os.O_RDWR), False
+    while True:
+        with _reporting_failure(connection):
+            names, files, _, _ = socket.recv_fds(connection, MESSAGE_BYTES, _MOST_FILES)
+            for file in files:
+                os.set_inheritable(file, False)
+            request, pipes = read_request(files[0]), dict(zip(names.decode().split(), files, strict=True))
+            os.umask(0o077)
+            if can_spawn(request):
+                _set_up(request, pipes, is_confined)
+                job, is_confined = _spawn(request) or _fork(request, connection, None), True
+            else:
+                job = _fork(request, connection, pipes)
+        _arm(switch, job)
+        _report(connection, {"job": job})
+        # Nothing of the job's stays open here: not its folder, and not a FIFO whose reader awaits its end.
+        os.chdir("/")
+        for target in range(3):
+            os.dup2(nothing, target)
+        for file in files:
+            os.close(file)
+        _, status, usage = os.wait4(job, 0)
+        _report(connection, {"status": status, "usage": usage_of(usage)})
+
+
+def _close_all_but(*kept: int) -> None:
+    first = 3
+    for file in (*sorted(kept), os.sysconf("SC_OPEN_MAX")):
+        os.closerange(first, file)
+        first = file + 1
+
+
+def _report(connection: socket.socket, report: LaunchReport) -> None:
+    connection.send(json.dumps(report).encode())
+
+
+@contextmanager
+def _reporting_failure(connection: socket.socket) -> Iterator[None]:
+    """End this process after an error, and report why the job has not started."""
     try:
-        if job := fork():
-            return job
-    except OSError as error:
-        raise NotStartedError(describe(error)) from error
-    code = 126
-    try:
-        enter_job(request, shepherd)
-        _set_up(request, streams)
-        code = run_program(request["argv"], request["environment"])
-    except SetupError as error:
-        os.write(error_writer, os.fsencode(" ".join(error.args)))
-    except (NotStartedError, OSError) as error:
-        os.write(error_writer, os.fsencode(f"obstacle {describe(error)}"))
-    except Exception as error:
-        os.write(error_writer, os.fsencode(f"files it could not be set up: {error}"))
-    finally:
-        os._exit(code)
+        yield
+    except BaseException as error:
+        try:
+            if isinstance(error, SetupError):
+                cause, reason = error.args
+            elif isinstance(error, NotStartedError | OSError):
+                cause, reason = "obstacle", describe(error)
+            else:
+                cause, reason = "files", f"it could not be set up: {error}"
+            reason = os.fsencode(reason)[:_REASON_BYTES].decode(errors="replace")
+            _report(connection, {"failure": (cause, reason)})
+        finally:
+            os._exit(126)
 
 
-def _set_up(request: ShepherdRequest, streams: Streams) -> None:
-    """Give this process the job's folder, files and limits."""
+def _set_up(request: ShepherdRequest, pipes: dict[str, int], is_confined: bool) -> None:
+    """Give this process the job's folder and files."""
     cwd = request["folder"]
     if scratch := request["scratch"]:
         try:
@@ -56,8 +126,47 @@ def _set_up(request: ShepherdRequest, streams: Streams) -> None:
         os.chdir(cwd)
     except OSError as error:
         raise setup_error("folder", f"can't chdir to {cwd}", error) from error
-    open_files(request, streams)
+    open_files(request, pipes)
     # Not earlier: a confined process can't open the client's input through /proc.
-    if request["confinement"]:
+    if request["confinement"] and not is_confined:
         confine(request["confinement"])
-    set_limits(request)
+
+
+def _spawn(request: ShepherdRequest) -> int | None:
+    """Start the job without a fork. If that fails, a fork does as a shell would, or says what is wrong."""
+    argv, environment = request["argv"], request["environment"]
+    if not (program := find_program(argv[0], environment)):
+        return None
+    before = set_limits(request)
+    try:
+        return os.posix_spawn(program, argv, environment, setsid=True)
+    except (OSError, ValueError, MemoryError, NotImplementedError):
+        return None
+    finally:
+        for kind, limits in before:
+            resource.setrlimit(kind, limits)
+
+
+def _fork(request: ShepherdRequest, connection: socket.socket, pipes: dict[str, int] | None) -> int:
+    """With `pipes`, the child has yet to be set up."""
+    if job := fork():
+        return job
+    with _reporting_failure(connection):
+        os.setsid()
+        if pipes is not None:
+            _set_up(request, pipes, is_confined=False)
+        set_limits(request)
+        status = run_program(request["argv"], request["environment"])
+    os._exit(status)
+
+
+def _arm(switch: tuple[int, int], job: int) -> None:
+    """Have the kernel kill the job's process group when the shepherd and the launcher have both died.
+
+    A spawned process can't ask for a signal at its parent's death. But when one end of a pipe closes, the
+    kernel signals the other end's owner. Both ends are armed, since either may close first.
+    """
+    for end in switch:
+        fcntl.fcntl(end, fcntl.F_SETOWN, -job)
+        fcntl.fcntl(end, _F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(end, fcntl.F_SETFL, os.O_ASYNC)

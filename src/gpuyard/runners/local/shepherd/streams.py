@@ -36,6 +36,12 @@ class Streams:
             frames = self.file("input", os.O_RDWR | os.O_NONBLOCK) if request["stdin_stream"] else None
             self.input = Input(frames, *self.pipe(), request["input_timeout_s"])
 
+    @property
+    def job_ends(self) -> dict[str, int]:
+        """The job's end of each pipe, by the name of its stream."""
+        ends = {name: output.writer for name, output in self.outputs.items()}
+        return ends | {"stdin": self.input.reader} if self.input else ends
+
     def file(self, name: str, flags: int) -> int:
         self._files.append(os.open(f"{self._request['spool']}/{name}", flags, 0o600))
         return self._files[-1]
@@ -146,7 +152,7 @@ class Input:
         return is_marked and not any(fcntl.ioctl(self.reader, termios.FIONREAD, bytes(4)))
 
 
-def open_input(source: dict[str, int] | None, mode: int, pipe: Input | None = None) -> int:
+def open_input(source: dict[str, int] | None, mode: int, pipe: int | None = None) -> int:
     """Open the client's standard input through /proc. Failing that, give the pipe, or else /dev/null."""
     if source:
         try:
@@ -162,7 +168,7 @@ def open_input(source: dict[str, int] | None, mode: int, pipe: Input | None = No
                 return file
         except OSError:
             pass
-    return os.dup(pipe.reader) if pipe else os.open(os.devnull, mode)
+    return os.dup(pipe) if pipe else os.open(os.devnull, mode)
 
 
 def _move(file: int, target: int) -> None:
@@ -170,7 +176,7 @@ def _move(file: int, target: int) -> None:
     os.close(file)
 
 
-def open_files(request: ShepherdRequest, streams: Streams) -> None:
+def open_files(request: ShepherdRequest, pipes: dict[str, int]) -> None:
     if request["terminal"]:
         terminal = open_input(request["stdin"], os.O_RDWR)
         try:
@@ -180,12 +186,9 @@ def open_files(request: ShepherdRequest, streams: Streams) -> None:
         for target in range(3):
             os.dup2(terminal, target)
         return
-    path, pipes = request["input"], streams.outputs
+    path, source = request["input"], request["stdin"]
     try:
-        _move(
-            os.open(path, os.O_RDONLY) if path else open_input(request["stdin"], os.O_RDONLY, streams.input),
-            0,
-        )
+        _move(os.open(path, os.O_RDONLY) if path else open_input(source, os.O_RDONLY, pipes.get("stdin")), 0)
     except OSError as error:
         raise setup_error("files", f'can\'t open input file "{path}"', error) from error
     paths = {"stdin": path}
@@ -202,7 +205,7 @@ def open_files(request: ShepherdRequest, streams: Streams) -> None:
             except OSError as error:
                 raise setup_error("files", f'can\'t open output file "{path}"', error) from error
         else:
-            os.dup2(pipes[stream].writer if stream in pipes else 1, target)
+            os.dup2(pipes.get(stream, 1), target)
             path = None if stream in pipes else path
         paths[stream] = path
     for stream, variable in request["path_variables"].items():

@@ -7,7 +7,13 @@ import select
 import signal
 import time
 
-from gpuyard.runners.local.shepherd.children import KILL_INTERVAL_S, received_signals, wait_for
+from gpuyard.runners.local.shepherd.children import (
+    KILL_INTERVAL_S,
+    USAGE,
+    received_signals,
+    usage_of,
+    wait_for,
+)
 from gpuyard.runners.local.shepherd.commands import Commands
 from gpuyard.runners.local.shepherd.control import PAUSES, Control
 from gpuyard.runners.local.shepherd.processes import (
@@ -22,22 +28,25 @@ from gpuyard.runners.local.shepherd.pumps import Pumps
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from gpuyard.runners.local.shepherd.launcher import Launcher
     from gpuyard.runners.local.shepherd.requests import ControlMessage, Limits, ShepherdRequest
     from gpuyard.runners.local.shepherd.streams import Streams
 
 _MEMORY_INTERVAL_S = 1.0
-_USAGE = ("utime", "stime", "maxrss", "minflt", "majflt", "inblock", "oublock", "nvcsw", "nivcsw")
 
 
 class Supervisor:
-    def __init__(self, job: int, request: ShepherdRequest, streams: Streams) -> None:
+    def __init__(self, launcher: Launcher, request: ShepherdRequest, streams: Streams) -> None:
         self.status: int | None = None
         self.cancelled = self.was_warned = False
         self.cause: str | None = None
         self.reason: str | None = None
-        self.usage = dict.fromkeys(_USAGE, 0.0)
-        self._job, self._request, self._started_at = job, request, time.monotonic()
-        self._pumps, self._commands = Pumps(request, streams), Commands(job, request)
+        self.setup_error: tuple[str, str] | None = None
+        self.usage = dict.fromkeys(USAGE, 0.0)
+        self._job = 0
+        """The pid of the job's first process, once the launcher has started that."""
+        self._launcher, self._request, self._started_at = launcher, request, time.monotonic()
+        self._pumps, self._commands = Pumps(request, streams), Commands(request)
         self._is_stopping = False
         self._ended_with: set[int] = set()
         """The signals that have been sent to end the job."""
@@ -61,11 +70,11 @@ class Supervisor:
                 commands.advance(ready, is_alive)
                 if not (is_alive or pumps.holds_output or commands.are_being_read):
                     return
-                while control.messages:
-                    self._obey(control.messages.pop(0))
+                control.messages = [each for each in control.messages if not self._obey(each)]
                 self._check_deadlines()
                 events = [(control.file, select.POLLIN), *pumps.events(), *commands.events()]
-                due = [*self._deadlines.values(), *(each[0] for each in self._warnings)]
+                events += self._launcher.events() if self._launcher.pid else ()
+                due = [*self._deadlines.values(), *(each[0] for each in self._warnings if self._has_started)]
                 ready = wait_for(events, [*due, *pumps.due(), *commands.due()])
                 if control.file in ready:
                     control.read()
@@ -76,28 +85,41 @@ class Supervisor:
         finally:
             commands.close()
 
-    def _obey(self, message: ControlMessage) -> None:
-        if message.get("stop") in PAUSES:
-            signal_all(message["stop"])
-        elif "stop" in message:
+    @property
+    def _has_started(self) -> bool:
+        return bool(self._job) or self.status is not None
+
+    def _processes(self) -> list[int]:
+        """Until the job has started, the launcher stands for it, and may hang on the job's files."""
+        return [pid for pid in descendants() if pid != self._launcher.pid or not self._has_started]
+
+    def _obey(self, message: ControlMessage) -> bool:
+        """Returns False if the message must wait until the job has started."""
+        if "stop" in message and message["stop"] not in PAUSES:
             self.cancelled |= self.status is None
             self._is_stopping = True
             self._end(message["stop"])
+        elif "time_limits" in message:
+            if not self._ended_with:
+                self._set_time_limits(message["time_limits"])
+        elif not self._has_started:
+            return False
+        elif "stop" in message:
+            signal_each(self._processes(), message["stop"])
         elif "signal" in message:
             self._deliver(*message["signal"])
-        elif "time_limits" in message and not self._ended_with:
-            self._set_time_limits(message["time_limits"])
         elif "listen" in message:
-            self._commands.listen()
+            self._commands.listen(self._job)
+        return True
 
     def _deliver(self, name: str, target: str) -> None:
         number = signal.Signals[f"SIG{name}"]
         if target == "steps":
             self._commands.signal_steps(number)
         elif target == "job":
-            signal_all(number)
+            signal_each(self._processes(), number)
         elif target == "handlers":
-            signal_each(handlers_of(number) or descendants(), number)
+            signal_each(handlers_of(pids := self._processes(), number) or pids, number)
         elif self.status is None:
             signal_each([self._job], number)
 
@@ -116,16 +138,24 @@ class Supervisor:
     def _reap(self) -> bool:
         """Collect the children that have ended, and return whether any remains."""
         had_ended = self.status is not None
+        self._hear_launcher()
+        if self.status is not None and self._launcher.pid:
+            if not self._ended_with and self._launcher.can_stay():
+                return False
+            self._launcher.dismiss()
         while True:
             try:
                 pid, status, usage = os.wait4(-1, os.WNOHANG)
             except ChildProcessError:
+                # A child of the launcher may have had its last word after the launcher had died.
+                self._hear_launcher()
                 return False
             if not pid:
                 break
-            for name in _USAGE:
-                before, more = self.usage[name], getattr(usage, f"ru_{name}")
-                self.usage[name] = max(before, more) if name == "maxrss" else round(before + more, 6)
+            if pid == self._launcher.pid:
+                self._lose_launcher(status)
+                continue
+            self._count(usage_of(usage))
             if pid == self._job and self.status is None:
                 self.status = status
             else:
@@ -139,18 +169,49 @@ class Supervisor:
             self._commands.end_with_job()
         return True
 
+    def _hear_launcher(self) -> None:
+        reports = self._launcher.reports()
+        self.setup_error = reports.get("failure", self.setup_error)
+        if "job" in reports:
+            self._job = reports["job"]
+            self._launcher.leave_cgroups()
+            # It may have started just after these were sent.
+            for number in self._ended_with:
+                signal_each(self._processes(), number)
+        if "status" in reports:
+            self.status = reports["status"]
+            self._count(reports["usage"])
+
+    def _lose_launcher(self, status: int) -> None:
+        """A job that it has started is now the shepherd's child."""
+        self._launcher.pid = 0
+        self._hear_launcher()
+        if self.status is not None:
+            return
+        if self._job not in descendants():
+            self.status = status
+        elif os.WIFSIGNALED(status) and not (self._request["user"] or self._ended_with):
+            # A signal to the job's parent is meant for the shepherd, if its sender may signal that too.
+            os.kill(os.getpid(), os.WTERMSIG(status))
+
+    def _count(self, usage: list[float]) -> None:
+        for name, more in zip(USAGE, usage, strict=True):
+            before = self.usage[name]
+            self.usage[name] = max(before, more) if name == "maxrss" else round(before + more, 6)
+
     def _end(self, number: int) -> None:
         """Signal all of the job's processes, and follow up with KILL after a grace period."""
         self._ended_with.add(number)
         self._warnings, self._commands.is_job_stopping = [], True
-        signal_all(number)
+        # The owner may have stopped the launcher, which would then never report.
+        signal_each(descendants() if number == signal.SIGKILL else self._processes(), number)
         signal_all(signal.SIGCONT)
         delays = {int(signal.SIGKILL): KILL_INTERVAL_S, signal.SIGUSR2: self._request["notify_s"]}
         due = time.monotonic() + delays.get(number, self._request["grace_s"])
         self._deadlines["kill"] = min(due, self._deadlines.get("kill", due))
 
     def _check_deadlines(self) -> None:
-        while self._warnings and self._warnings[0][0] <= time.monotonic():
+        while self._has_started and self._warnings and self._warnings[0][0] <= time.monotonic():
             _, name, target = self._warnings.pop(0)
             self._warned.add((name, target))
             self.was_warned = True
@@ -163,7 +224,7 @@ class Supervisor:
                 number = signal.Signals[f"SIG{self._limits['limit_signal']}"]
                 if number not in self._ended_with:
                     self._exceed(name, f"run time of {self._limits['runtime_s']} s", number)
-            elif uses_more_than(limit_mib := self._request["memory_mib"]):
+            elif uses_more_than(self._processes(), limit_mib := self._request["memory_mib"]):
                 self._exceed(name, f"{limit_mib} MiB of memory", signal.SIGKILL)
             else:
                 self._deadlines[name] = time.monotonic() + _MEMORY_INTERVAL_S
