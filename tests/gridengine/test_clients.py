@@ -65,6 +65,7 @@ def test_parsl(yard, programs):
     until(lambda: [job["ended_at"] is not None for job in yard.jobs()] == [True])
 
 
+@pytest.mark.slow
 def test_snakemake(yard, programs):
     (yard.folder / "Snakefile").write_text(SNAKEFILE)
     pace = "--sge-init-seconds-before-status-checks 1 --seconds-between-status-checks 1"

@@ -251,6 +251,7 @@ def test_infiniband_cards_are_surveyed_and_containerd_may_then_lock_memory(site,
     assert host.checksums() == before
 
 
+@pytest.mark.slow
 def test_a_config_that_breaks_containerd_is_rolled_back(site, new_host, mirror):
     # The edit gives nvidia this spec file too, and the unit spoils it then: containerd starts, its CRI does not.
     runc = '[plugins."io.containerd.grpc.v1.cri".containerd.runtimes.runc]\nruntime_type = "io.containerd.runc.v2"\n'

@@ -22,6 +22,7 @@ def apply_until_the_agent_fails(site, release):
     assert "put the agent's kubeconfig there" in result.stdout, result.stdout + result.stderr
 
 
+@pytest.mark.slow
 def test_a_step_that_is_resumed_in_its_own_entry_is_undone_to_where_it_began(site, new_host, release):
     host = new_host(gpus=[], files=AGENT).wait()
     host.machine.pci("0000:26:00.0", "8086:56c0", "0380", driver="i915")
@@ -69,6 +70,7 @@ def test_an_unfinished_apply_of_the_release_is_resumed_and_undone(site, new_host
     )
 
 
+@pytest.mark.slow
 def test_apply_does_not_reboot_under_a_job_of_this_or_the_earlier_release(site, new_host, mirror, release):
     host = new_host(binds=[release.parent, (release / "python").resolve().parents[1]]).wait()
     # This release of the driver has a number of two parts, which apt must find too.

@@ -115,6 +115,7 @@ def test_partitions_and_shares(cluster):
     )
 
 
+@pytest.mark.slow
 def test_one_gpu_fails_and_recovers_while_the_others_take_pods_in_linked_pairs(cluster, eight):
     def linked_pair(name):
         cluster.create_pod(name, PROBE, {"nvidia.com/gpu": 2}, ON_N2)

@@ -216,6 +216,7 @@ def test_jobs_wait_for_an_unhealthy_gpu(queue, lab):
     assert [queue.client.wait(job)["state"] for job in jobs] == ["succeeded"] * 2
 
 
+@pytest.mark.slow
 def test_a_server_that_starts_while_the_api_server_is_down_takes_jobs_and_loses_none(arrays, queue, lab):
     queue.kill_server()
     lab.control("stop-apiserver")

@@ -248,6 +248,7 @@ def test_a_job_fails_at_the_output_cap(queue):
         queue.reconfigure(queue.config())
 
 
+@pytest.mark.slow
 def test_output_waits_in_its_pod_for_room_and_is_missed_if_the_pod_goes(queue, lab):
     spool = queue.home.spool
     subprocess.run(["mount", "-t", "tmpfs", "-o", "size=4m", "tmpfs", spool], check=True)

@@ -113,7 +113,9 @@ class ConfinedYard(ClusterYard):
         ]
         text = subprocess.check_output([*command, "--show-only=templates/server-rights.yaml"])
         self.rights = {
-            each["kind"]: each for each in yaml.safe_load_all(text) if each["kind"] != "PriorityClass"
+            (each["kind"], each["metadata"].get("namespace")): each
+            for each in yaml.safe_load_all(text)
+            if each["kind"] != "PriorityClass"
         }
         lab.create(*self.rights.values())
         self.write_token()
@@ -122,7 +124,7 @@ class ConfinedYard(ClusterYard):
         return self.lab.kubectl("-n", NAMESPACE, *arguments, **options)
 
     def write_token(self):
-        account = self.rights["ServiceAccount"]["metadata"]["name"]
+        account = self.rights["ServiceAccount", None]["metadata"]["name"]
         self.lab.kubectl("create", "secret", "generic", "token-lifetime")
         binding = ["--bound-object-kind=Secret", "--bound-object-name=token-lifetime"]
         token = self.lab.kubectl("create", "token", account, *binding).strip()
@@ -206,7 +208,7 @@ def test_jobs_wait_for_a_missing_role_binding(confined):
         job = confined.qsub("unbound", "true")
         confined.await_reason("unbound", "check its Role and RoleBinding")
     finally:
-        confined.lab.create(confined.rights["RoleBinding"])
+        confined.lab.create(confined.rights["RoleBinding", NAMESPACE])
     assert states(confined, job) == ["succeeded"]
 
 
@@ -221,6 +223,7 @@ def test_jobs_wait_while_the_token_is_invalid_and_run_with_the_next(confined):
     assert (states(confined, job), confined.health()[-3:]) == (["succeeded"], "200")
 
 
+@pytest.mark.slow
 def test_a_deleted_secret_is_made_again(queue, lab):
     first = queue.qsub("first", UNTIL_GO, "-cwd")
     queue.wait_for("first", "running")
@@ -245,6 +248,7 @@ def test_a_pod_that_stays_terminating_does_not_block_its_node(queue, lab):
         lab.kubectl("patch", "pod", pod, "-p", '{"metadata": {"finalizers": null}}')
 
 
+@pytest.mark.slow
 def test_a_copy_of_the_home_is_refused_and_a_restored_one_keeps_the_jobs_it_lacks(queue, lab, tmp_path):
     with (
         closing(ClusterYard(lab, tmp_path / "first")) as first,

@@ -12,8 +12,9 @@ pytestmark = pytest.mark.xdist_group("one lab at a time")
 
 
 @pytest.fixture
-def site(lab, tmp_path):
-    with closing(Cluster(tmp_path, lab)) as made:
+def site(lab, tmp_path_factory):
+    # A socket's path leads through this folder, and must be short.
+    with closing(Cluster(tmp_path_factory.mktemp("soak"), lab)) as made:
         yield made
 
 

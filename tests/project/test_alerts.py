@@ -6,6 +6,9 @@ import subprocess
 import pytest
 import yaml
 
+from gpuyard.agent.metrics import GpuMetrics
+from tests.agent.nodes import Node
+from tests.support.machines import a100_box
 from tests.support.requirements import require_tool
 from tests.support.yard import gpuyard
 from tests.tools.table import PROMTOOL
@@ -60,3 +63,10 @@ def test_each_alert_fires_for_its_cause_and_for_nothing_less(rules, tmp_path):
     for words in (["check", "rules", "rules.yml"], ["test", "rules", "tests.yml"]):
         result = subprocess.run([promtool, *words], cwd=tmp_path, capture_output=True, text=True)
         assert result.returncode == 0, result.stdout + result.stderr
+
+
+def test_the_rules_name_only_metrics_that_are_served(rules, new_yard, tmp_path):
+    yard = new_yard(box := a100_box(tmp_path / "box"))
+    served = yard.out(f"gpuyard nodes && curl -s --unix-socket {yard.home.socket} http://x/metrics")
+    agents = [each.name for each in GpuMetrics(Node(box).offer).collect()]
+    assert set(re.findall(r"gpuyard_\w+", rules)) <= {*re.findall(r"# TYPE (\w+)", served), *agents}

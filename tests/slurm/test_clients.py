@@ -130,11 +130,13 @@ def test_submitit_saves_and_is_requeued_before_its_time_limit(yard):
     until(lambda: yard.out("sacct -nPXD -j 1 -o state") == "REQUEUED\nCOMPLETED\n")
 
 
+@pytest.mark.slow
 def test_dask_jobqueue(yard):
     assert python(yard, DASK) == "45 1\n"
     assert yard.wait_for("dask-worker", "cancelled")["request"]["runtime_s"] == 600
 
 
+@pytest.mark.slow
 def test_parsl(yard):
     assert python(yard, PARSL) == "42 16 RUNNING\n"
     until(lambda: [job["ended_at"] is not None for job in yard.jobs()] == [True])
