@@ -38,6 +38,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+_OBJECTS_BETWEEN_COLLECTIONS = 50_000
 _LAST_NOTICES_S = 3
 
 
@@ -141,6 +142,8 @@ async def _serve(
 
     # What exists by now stays, so no collection needs to look at it.
     gc.freeze()
+    # With the default, a command on thousands of jobs sets off hundreds of collections.
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     on_ready()
     hosts = state.nodes.hosts()
     usable = counted(sum(not card.problem for node in hosts for card in node.shape.cards.values()), "GPU")

@@ -6,7 +6,7 @@ default, needs a migration.
 
 import json
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
 
 from gpuyard.batch.admission.request import JobOptions
@@ -72,7 +72,16 @@ def decode_spec(owner: str, request_text: str, spec_text: str) -> JobSpec:
     )
 
 
-def encode_progress(job: Job) -> str:
+def encode_progress(jobs: Iterable[Job]) -> Iterator[str]:
+    """Jobs that are submitted or deleted together are alike, and to compare is far quicker than to encode."""
+    last, text = None, ""
+    for job in jobs:
+        if (fields := _progress(job)) != last:
+            last, text = fields, to_json(fields)
+        yield text
+
+
+def _progress(job: Job) -> Json:
     fields: Json = {name: spans for name in _TASK_SETS if (spans := getattr(job, name).spans)}
     if job.outcomes:
         fields["outcomes"] = job.outcomes
@@ -93,7 +102,7 @@ def encode_progress(job: Job) -> str:
             for name, value in zip(JobResult._fields, job.result, strict=True)
             if value is not None
         }
-    return to_json(fields)
+    return fields
 
 
 def decode_job(row: Row) -> Job:

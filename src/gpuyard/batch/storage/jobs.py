@@ -2,7 +2,7 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 
 from gpuyard.batch.state.attempt import Attempt
@@ -132,11 +132,11 @@ class Store:
         if isinstance(event, WindowSet):
             self.windows.save(event.window)
 
-    def save_jobs(self, jobs: Iterable[Job]) -> None:
+    def save_jobs(self, jobs: Collection[Job]) -> None:
         # One `qdel` leaves thousands of equal rows, and one statement for them all takes a third of the time.
         alike: defaultdict[tuple[str, str, float | None], list[int]] = defaultdict(list)
-        for job in jobs:
-            alike[job.state, encode_progress(job), job.ended_at].append(job.id)
+        for job, progress in zip(jobs, encode_progress(jobs), strict=True):
+            alike[job.state, progress, job.ended_at].append(job.id)
         ended = []
         for (state, progress, ended_at), ids in alike.items():
             if ended_at is None:
@@ -161,11 +161,11 @@ class Store:
                     job.owner,
                     job.name,
                     *encode_spec(job.spec),
-                    encode_progress(job),
+                    progress,
                     job.submitted_at,
                     given.idempotency_key,
                 )
-                for job, given in jobs
+                for (job, given), progress in zip(jobs, encode_progress(job for job, _ in jobs), strict=True)
             ),
         )
         last, _ = jobs[-1]

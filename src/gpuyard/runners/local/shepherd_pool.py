@@ -2,7 +2,7 @@
 
 import asyncio
 import errno
-import json
+import marshal
 import os
 import socket
 import subprocess
@@ -10,13 +10,18 @@ import sys
 import tempfile
 import time
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from io import FileIO
 from pathlib import Path
-from typing import IO
+from typing import IO, TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from gpuyard.runners.local.shepherd.requests import ShepherdRequest
 
 PROGRAM = Path(__file__).with_name("shepherd") / "__main__.py"
+# It is several times as quick as JSON. Every Python that gpuyard runs on reads this version.
+_MARSHAL_VERSION = 4
 _IDLE_S = 30
 _REAP_S = 1
 
@@ -83,9 +88,9 @@ class ShepherdPool:
         with suppress(OSError):
             self._starter = _Starter()
 
-    def assign(self, request: Mapping[str, object], files: Sequence[int]) -> Shepherd:
+    def assign(self, request: "ShepherdRequest", files: Sequence[int]) -> Shepherd:
         """Send the request in one message, so that it arrives whole or not at all if the server is killed."""
-        with message_file(json.dumps(request).encode()) as file:
+        with message_file(marshal.dumps(request, _MARSHAL_VERSION)) as file:
             while self._idle:
                 shepherd = self._idle.pop()[0]
                 with suppress(OSError):

@@ -3,7 +3,7 @@
 usage: python -I -S shepherd/__main__.py < SOCKET
 
 The program begins as the starter, which forks a shepherd for each socket that the server sends it. Each
-message on such a socket carries open files: a `ShepherdRequest` in JSON, the control FIFO, and the GPUs'
+message on such a socket carries open files: a marshalled `ShepherdRequest`, the control FIFO, and the GPUs'
 locks. gpuyard.jobs.spool describes the FIFO and the files that the shepherd writes. The shepherd answers only
 if it could not start the job, with the reason.
 

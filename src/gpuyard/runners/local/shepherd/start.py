@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import fcntl
 import json
+import marshal
 import os
 import resource
 import signal
@@ -32,7 +33,7 @@ _CUMULATIVE_LIMITS = (resource.RLIMIT_CPU, resource.RLIMIT_AS, resource.RLIMIT_D
 
 
 def read_request(file: int) -> ShepherdRequest:
-    request: ShepherdRequest = json.loads(os.pread(file, os.fstat(file).st_size, 0).decode())
+    request: ShepherdRequest = marshal.loads(os.pread(file, os.fstat(file).st_size, 0))
     return request
 
 
