@@ -18,7 +18,7 @@ from tests.tools.table import HYPERQUEUE
 
 TASKS, JOBS = int(os.environ.get("TASKS", "5000")), int(os.environ.get("JOBS", "10000"))
 ROUNDS = int(os.environ.get("ROUNDS", "2"))
-QUIET = {"kind": "batch", "name": "true", "stdout_path": "/dev/null", "merge_output": True}
+QUIET = {"name": "true", "stdout_path": "/dev/null", "merge_output": True}
 
 
 def array(client):

@@ -50,9 +50,9 @@ def test_a_program_that_dies_with_its_parent_runs_to_its_end(yard):
 
 def test_a_job_that_hangs_on_its_input_file_can_be_suspended_and_cancelled(yard):
     os.mkfifo(fifo := yard.folder / "never")
-    yard.submit("job", "true", kind="batch", stdin_path=str(fifo))
+    job = yard.submit("job", "true", kind="batch", stdin_path=str(fifo))["id"]
     yard.wait_for("job", "running")
-    yard.out("qmod -sj 1; gpuyard cancel 1")
+    yard.out(f"qmod -sj {job}; gpuyard cancel {job}")
     assert yard.wait_for("job", "cancelled")["signal"] == signal.SIGTERM
 
 

@@ -136,7 +136,8 @@ def encode_attempt(attempt: Attempt) -> tuple[str, str, str]:
     return to_json(attempt.gpus), encode_grants(attempt.allocation.grants), to_json(notes)
 
 
-def encode_grants(grants: Iterable[Grant]) -> str:
+@lru_cache(maxsize=4096)
+def encode_grants(grants: tuple[Grant, ...]) -> str:
     return to_json([_without(Grant._field_defaults, grant._asdict()) for grant in grants])
 
 

@@ -14,8 +14,10 @@ _OLD_TABLES = ("attempt", "task", "launch", "job", "usage", "disabled", "token",
 
 def _named_grants(text: str) -> str:
     return encode_grants(
-        Grant(node, slots, memory_mib, tuple(cards), share, tuple(counted))
-        for node, slots, memory_mib, cards, share, counted in json.loads(text)
+        tuple(
+            Grant(node, slots, memory_mib, tuple(cards), share, tuple(map(tuple, counted)))
+            for node, slots, memory_mib, cards, share, counted in json.loads(text)
+        )
     )
 
 

@@ -90,7 +90,7 @@ class ShepherdPool:
 
     def assign(self, request: "ShepherdRequest", files: Sequence[int]) -> Shepherd:
         """Send the request in one message, so that it arrives whole or not at all if the server is killed."""
-        with message_file(marshal.dumps(request, _MARSHAL_VERSION)) as file:
+        with message_file(marshal.dumps({**request}, _MARSHAL_VERSION)) as file:
             while self._idle:
                 shepherd = self._idle.pop()[0]
                 with suppress(OSError):
