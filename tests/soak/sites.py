@@ -157,6 +157,8 @@ class Cluster:
         self.parts["api"][0].stop()
         self.parts["server"][0].stop(signal.SIGTERM)
         self._lab.kubectl("delete", "pods,resourceclaims", "--all")
+        # The server deletes these a little after their jobs' end.
+        self._lab.kubectl("delete", "secrets", "-l", "gpuyard.io/server")
         for agent in self.parts["agent"]:
             agent.stop(signal.SIGTERM)
         for host in self.hosts:
