@@ -156,3 +156,16 @@ def test_bad_settings_on_reload_leave_the_last_good_ones(cluster, config):
     until(lambda: any(reason in message for _, message in cluster.events("n1")))
     assert len(cluster.devices("n1")) == 8
     config.write_text('mode = "dra"')
+
+
+def test_no_device_is_offered_before_the_kubelet_knows_the_driver(cluster, box):
+    subprocess.run(withdraw := cluster.agent_command("n2", "", "--withdraw"), check=True)
+    cluster.on_node("n2", "kill -STOP $(cat /run/kubelet.pid)")
+    try:
+        cluster.start_agent("n2", box.root, "--mode", "dra", awaited="labels from gpuyard")
+        assert not cluster.devices("n2")
+    finally:
+        cluster.on_node("n2", "kill -CONT $(cat /run/kubelet.pid)")
+    until(lambda: len(cluster.devices("n2")) == 8)
+    cluster.stop_agent("n2")
+    subprocess.run(withdraw, check=True)

@@ -170,7 +170,7 @@ class _Agent:
         return self._settings.mode == "dra" and bool(self._offer.devices)
 
     def _is_registered(self) -> bool:
-        return self._plugins.are_registered and (self._dra.is_registered or not self._needs_dra())
+        return self._plugins.are_registered and (self._publisher.is_dra_registered or not self._needs_dra())
 
     def _step(self) -> None:
         self._stepped_at = now = time.monotonic()
@@ -193,6 +193,8 @@ class _Agent:
         with self._notices.trying("serving dra"):
             self._dra.keep_serving(self._needs_dra())
         has_news = self._publisher.repairs.update(self._health, self._offer)
+        if self._publisher.is_dra_registered != self._dra.is_registered:
+            self._publisher.is_dra_registered, has_news = self._dra.is_registered, True
         if has_news or (self._offer is not before and _published(self._offer) != _published(before)):
             self._publisher.wake.set()
 

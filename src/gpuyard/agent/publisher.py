@@ -37,6 +37,7 @@ class Publisher:
         self.wake = threading.Event()
         self.checked: Condition | None = None
         """The answers to the pods that have asked for a check of their GPUs."""
+        self.is_dra_registered = False
         self.is_current = False
         """Whether pods can find the node's GPUs by what has been published."""
         self._is_simulated = is_simulated
@@ -122,7 +123,9 @@ class Publisher:
         if mode == "dra":
             if self._mode != mode:
                 self.dra.offer_device_class()
-            self.dra.publish(describe(offer.available, offer.reading.scan.inventory), self.node.uid)
+            # A pod that comes before the kubelet knows the driver is tried again only after a minute.
+            devices = describe(offer.available, offer.reading.scan.inventory)
+            self.dra.publish(devices, self.node.uid, may_add=self.is_dra_registered)
             self._uses_dra.set()
         elif self._mode != mode:
             self._uses_dra.clear()

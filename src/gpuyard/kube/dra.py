@@ -36,12 +36,8 @@ class DraApi:
         self._node = node
         self._selector: dict[str, Any] = {"spec.nodeName": node, "spec.driver": DRA_DRIVER}
 
-    def publish(self, devices: Sequence[dict[str, Any]], node_uid: str) -> None:
+    def publish(self, devices: Sequence[dict[str, Any]], node_uid: str, may_add: bool = True) -> None:
         """Make the node's slices list `devices`. The scheduler waits for all of a generation."""
-        wanted = [
-            list(devices[start : start + _DEVICES_PER_SLICE])
-            for start in range(0, len(devices), _DEVICES_PER_SLICE)
-        ]
         with explained("publish the node's devices", _SLICE_RIGHTS, missing=_NO_DRA):
             stored = [each.to_dict() for each in self._client.list(ResourceSlice, fields=self._selector)]
             stored.sort(key=lambda each: each["metadata"]["name"])
@@ -49,6 +45,12 @@ class DraApi:
             pools = {(pool["generation"], pool["resourceSliceCount"]) for pool in stored_pools}
             generation = max(pools, default=(0, 0))[0]
             listed = [each["spec"].get("devices", []) for each in stored]
+            names = {device["name"] for each in listed for device in each}
+            devices = [each for each in devices if may_add or each["name"] in names]
+            wanted = [
+                devices[start : start + _DEVICES_PER_SLICE]
+                for start in range(0, len(devices), _DEVICES_PER_SLICE)
+            ]
             is_same = len(listed) == len(wanted) and all(each in listed for each in wanted)
             if is_same and pools <= {(generation, len(wanted))}:
                 return
