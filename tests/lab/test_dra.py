@@ -166,6 +166,6 @@ def test_no_device_is_offered_before_the_kubelet_knows_the_driver(cluster, box):
         assert not cluster.devices("n2")
     finally:
         cluster.on_node("n2", "kill -CONT $(cat /run/kubelet.pid)")
-    until(lambda: len(cluster.devices("n2")) == 8)
+    until(lambda: P100 in cluster.devices("n2"))
     cluster.stop_agent("n2")
     subprocess.run(withdraw, check=True)

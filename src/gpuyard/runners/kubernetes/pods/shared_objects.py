@@ -60,7 +60,9 @@ class SharedObjects:
                 shared.seen_at = time.monotonic()
 
     async def release(self, name: str, pod: str) -> None:
-        shared = self._objects[name]
+        # A late event of the watch can bring back a pod that was removed, which is then removed again.
+        if not (shared := self._objects.get(name)):
+            return
         shared.users.discard(pod)
         if not shared.users:
             del self._objects[name]
