@@ -106,7 +106,7 @@ class Publisher:
         for event in repair_events:
             if event.number > sum(stored.totals.values()):
                 self._if_allowed(self.node.send_event, event.is_warning, event.reason, printable(event.text))
-        self.node.annotate(REPAIR_ANNOTATION, report.model_dump_json(exclude_none=True))
+        self.node.annotate(REPAIR_ANNOTATION, report.model_dump_json())
 
     def _if_allowed(self, action: Callable[..., None], *arguments: object) -> None:
         """Call the action, and only log a refusal: the device plugin needs no right but to label."""
