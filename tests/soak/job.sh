@@ -10,9 +10,11 @@ for other in runs/"$task".*; do
   ./flock shared 4 4< "$other" || violated "task $task runs twice at once: run $run, and $other"
 done
 
-# In a pod, only the container runtime knows which card it has put there.
+# In a pod, only the container runtime knows which card it has put there. A gang's members inherit their
+# master's variables, so this one is read from the container's first process.
+given=$(tr '\0' '\n' < /proc/1/environ | sed -n 's/^STAND_IN_GPU=//p')
 descriptor=5
-for card in $(echo "${STAND_IN_GPU:-$GPUYARD_GPUS}" | tr , ' '); do
+for card in $(echo "${given:-$GPUYARD_GPUS}" | tr , ' '); do
   eval "exec $descriptor>> cards/$HOSTNAME.$card"
   ./flock exclusive $descriptor || violated "task $task got $card on $HOSTNAME, which another task has"
   descriptor=$((descriptor + 1))

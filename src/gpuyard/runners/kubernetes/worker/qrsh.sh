@@ -54,7 +54,7 @@ true | {
   call=$S/call.$pid-$now
   (
     # The other pod has GPUs of its own.
-    unset NVIDIA_VISIBLE_DEVICES AMD_VISIBLE_DEVICES
+    unset NVIDIA_VISIBLE_DEVICES AMD_VISIBLE_DEVICES GPUYARD_GPU_ADDRESSES
     export GPUYARD_CALL="$*" GPUYARD_CALL_FOLDER="$PWD"
     export -p
   ) > "$call.request"
