@@ -12,9 +12,9 @@ done
 
 # In a pod, only the container runtime knows which card it has put there. A gang's members inherit their
 # master's variables, so this one is read from the container's first process.
-given=$(tr '\0' '\n' < /proc/1/environ | sed -n 's/^STAND_IN_GPU=//p')
+[ -z "$STAND_IN_GPU" ] || STAND_IN_GPU=$(tr '\0' '\n' < /proc/1/environ | sed -n 's/^STAND_IN_GPU=//p')
 descriptor=5
-for card in $(echo "${given:-$GPUYARD_GPUS}" | tr , ' '); do
+for card in $(echo "${STAND_IN_GPU:-$GPUYARD_GPUS}" | tr , ' '); do
   eval "exec $descriptor>> cards/$HOSTNAME.$card"
   ./flock exclusive $descriptor || violated "task $task got $card on $HOSTNAME, which another task has"
   descriptor=$((descriptor + 1))
