@@ -62,7 +62,8 @@ def test_jobs_and_plain_pods_are_measured_under_dra_and_the_device_plugin(queue,
     row = until(plain)
     assert (row["used_gpu_hours"] / row["measured_gpu_hours"], row["gpus_now"]) == approx((0.5, 1))
     assert row["energy_wh"] > 0
-    until(lambda: [gpu.get("utilization") for gpu in tiles_of(queue, "n2")] == [50])
+    # For five minutes, the kubelet also lists the devices of an earlier test's plugin.
+    until(lambda: [gpu["utilization"] for gpu in tiles_of(queue, "n2") if "utilization" in gpu] == [50])
     until(lambda: stats_of(queue, job)["cpu_seconds"])
     until(lambda: [gpu["state"] for gpu in tiles_of(queue, "n1")] == ["busy", "idle"])
     assert queue.nodes()["n1"]["used_memory_bytes"] > 100 << 20
