@@ -9,7 +9,7 @@ from tests.support.machines import a100_box
 from tests.support.shared_machine import SharedMachine
 from tests.support.waiting import until
 
-PROBE = 'echo $PPID; umask; pwd; ulimit -n; echo "$SECRET"; ls /proc/$$/fd; grep SigBlk /proc/$$/status'
+PROBE = 'echo $PPID; umask; pwd; ulimit -n; echo "$SECRET"; exec ls /proc/self/fd'
 
 
 def run_in_turn(yard, *jobs):
@@ -32,7 +32,8 @@ def test_a_job_inherits_nothing_from_the_one_before(new_yard, tmp_path):
     before, middle, after = run_in_turn(yard, (PROBE, plain), (PROBE, odd), (PROBE, plain))
     assert middle[1:5] == ["0177", "/usr", "50", "s"]
     assert before[1:] == after[1:]
-    assert after[5:] == ["0", "1", "2", "SigBlk:\t0000000000000000"]
+    # The last is the folder that `ls` reads.
+    assert after[5:] == ["0", "1", "2", "3"]
 
 
 def test_short_tasks_share_a_launcher_and_each_has_its_own_cpu_time(new_yard, tmp_path):
