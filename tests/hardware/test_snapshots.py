@@ -169,6 +169,17 @@ def test_a_folders_links_are_not_followed_outside(box, tmp_path, entry):
         scan(str(box))
 
 
+def test_a_folder_whose_links_were_checked_out_as_files_scans_the_same(box):
+    before = gpuyard("scan", box, "--json").stdout
+    links = [path for path in box.rglob("*") if path.is_symlink()]
+    for path in links:
+        target = os.readlink(path)
+        path.unlink()
+        path.write_text(target)
+    assert links
+    assert gpuyard("scan", box, "--json").stdout == before
+
+
 def test_a_folder_may_link_into_itself_by_absolute_path_and_hold_a_fifo(box):
     expected = scan(str(box)).inventory
     for link in (box / "sys/bus/pci/devices").iterdir():

@@ -20,6 +20,8 @@ from gpuyard.common.errors import CaptureError
 MAX_FILE_BYTES = 16 << 20
 TERMINAL_CODES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _MAX_PATH_STEPS = 256
+# A live sysfs gives its files a greater size, so none of them is read for this.
+_MAX_LINK_BYTES = 256
 
 LinkSeen = Callable[[str, str], None]
 
@@ -173,12 +175,19 @@ class FolderTree(FileTree):
     def link_at(self, real: str) -> str | None:
         path = f"{self._root}/{real}"
         try:
+            if not stat.S_ISLNK((status := os.lstat(path)).st_mode):
+                return self._link_in_file(real) if 0 < status.st_size < _MAX_LINK_BYTES else None
             target = os.readlink(path)
         except (OSError, ValueError):
             return None
         if target.startswith("/") and Path(os.path.normpath(target)).is_relative_to(self._root):
             return os.path.relpath(target, os.path.dirname(path))
         return target
+
+    def _link_in_file(self, real: str) -> str | None:
+        """Where links can't be made, git and unzip write each as a file that holds its target."""
+        data = self.bytes_at(real) or b""
+        return os.fsdecode(data) if data.startswith(b"../") and b"\n" not in data else None
 
     def names_at(self, real: str) -> list[str] | None:
         try:
