@@ -2,6 +2,7 @@
 
 import json
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -11,7 +12,8 @@ from pathlib import Path
 from unittest.mock import patch
 
 from gpuyard.client import Client
-from tests.benchmarks.peers.measure import GridEngine, measure, median_time, timed
+from gpuyard.dialects.slurm.commands import link_commands
+from tests.benchmarks.peers.measure import GridEngine, Slurm, measure, timed
 from tests.benchmarks.results import Result, report
 from tests.support.machines import FakeMachine
 from tests.support.waiting import until
@@ -70,9 +72,18 @@ def own_server():
                 system.stop()
 
 
+def submission_times(system):
+    """The seconds of bare Python, `qsub` and `sbatch`. They take turns, since the machine's speed drifts."""
+    link_commands(folder := os.environ["HOME"])
+    commands = ([sys.executable, "-c", "pass"], system.held, [f"{folder}/sbatch", *Slurm.held[1:]])
+    rounds = [[timed(command) for command in commands] for _ in range(51)]
+    return map(statistics.median, zip(*rounds, strict=True))
+
+
 def own_figures():
     with own_server() as system:
-        return measure(system)
+        figures = measure(system)
+        return figures | dict(zip(("python_s", "qsub_s", "sbatch_s"), submission_times(system), strict=True))
 
 
 def peer_figures(name):
@@ -85,7 +96,6 @@ def peer_figures(name):
 def main():
     engine, slurm, own = peer_figures("gridengine"), peer_figures("slurm"), own_figures()
     xargs = TASKS / timed(["xargs", "-P8", "-n1", "sh", "-c", "true"], input=b"x\n" * TASKS)
-    python = median_time([sys.executable, "-c", "pass"])
 
     def row(title, key, unit, against, reference, target, is_floor=False):
         scale = 1000 if unit == "ms" else 1
@@ -96,6 +106,11 @@ def main():
         return Result(
             f"{title}, against {against}", own[key] / reference, target, is_floor, f"{figures} {unit}"
         )
+
+    def against_python(name):
+        seconds, python = own[f"{name}_s"], own["python_s"]
+        figures = f"{seconds * 1000:.1f} against {python * 1000:.1f} ms"
+        return Result(f"One {name}, against bare Python", seconds / python, 2, False, figures)
 
     def better(key):
         return max(engine[key], slurm[key])
@@ -109,7 +124,8 @@ def main():
                 "Array on 64 slots", "array_64", "tasks/s", "the better peer", better("array_64"), None, True
             ),
             row("Submit to start", "start_s", "ms", "Grid Engine", engine["start_s"], 0.6),
-            row("One qsub", "submission_s", "ms", f"bare Python ({python * 1000:.1f})", python, 2),
+            row("One qsub", "submission_s", "ms", "Grid Engine", engine["submission_s"], None),
+            *map(against_python, ("qsub", "sbatch")),
             row("Bulk submission", "bulk", "jobs/s", "the better peer", better("bulk"), 70, True),
             row("Listing 10,000 jobs", "listing_s", "ms", "Grid Engine", engine["listing_s"], 1.5),
             row("Deleting them", "deletion_s", "ms", "Grid Engine", engine["deletion_s"], 0.25),

@@ -23,6 +23,17 @@ def test_a_script_gets_its_gpus_its_log_folder_and_the_commands(yard):
     assert yard.out("cat logs/*/1.out") == f"1 0000:ca:00.0\nRUNNING\n{yard.jobs()[0]['hosts'][0]}\n"
 
 
+def test_a_usual_submission_needs_none_of_the_slow_modules(yard):
+    yard.serve()
+    header = "#SBATCH --gres=gpu:t4:1 -N 1 -c 2 --mem=1G -t 1-12 -J train -o %j.out --export=ALL,A=1"
+    (yard.folder / "job.sh").write_text(f"#!/bin/sh\n# A comment.\n{header}\ntrue\n")
+    # Some installers' launchers import `re` themselves, so this calls the program without one.
+    program = "import sys; before = {*sys.modules}; from gpuyard.slurm.main import main"
+    program += "; status = main(); print(*{*sys.modules} - before); sys.exit(status)"
+    modules = {*yard.out(f"{sys.executable} -c '{program}' sbatch -H job.sh").split()}
+    assert modules & {"gpuyard.client.http", "re", "typing", "json", "socket"} == {"gpuyard.client.http"}
+
+
 def test_a_job_of_another_dialect_keeps_its_path_and_is_listed(yard):
     yard.submit("plain", gpus=2, tasks="1-3", max_running=1, environment={"PATH": "/usr/bin:/bin"})
     yard.wait_for("plain", "running")

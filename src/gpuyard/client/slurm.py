@@ -1,7 +1,6 @@
 """Building the body of a submission from sbatch's options and a script."""
 
 import os
-import re
 import resource
 from collections.abc import Sequence
 
@@ -12,6 +11,7 @@ from gpuyard.client.context import (
     caller_origin,
     caller_umask,
 )
+from gpuyard.common import lazy_re as re
 from gpuyard.common.json_types import Json
 from gpuyard.dialects.slurm.directives import directives, has_directives, header_of
 from gpuyard.dialects.slurm.export import exported, exports_all, given_names, outside_any_job
@@ -98,14 +98,17 @@ def _file(options: Options, name: str) -> str:
 
 def _check_other_directives(options: Options, script: str) -> None:
     """Slurm would read a header's #PBS and #BSUB lines, so to pass over them in silence would drop them."""
+    header = header_of(script)
+    if not any(prefix in header for prefix in ("#PBS", "#BSUB", "#$")):
+        return
     has_own = any(directives(script))
-    found = re.search(r"(?m)^(#PBS|#BSUB)\s+-", header_of(script))
+    found = re.search(r"(?m)^(#PBS|#BSUB)\s+-", header)
     if found and "ignore-pbs" not in options.values:
         complaint = f"{found[1]} lines are not read; write them as #SBATCH lines, or add --ignore-pbs"
         if not has_own:
             raise UsageError(complaint, 1)
         options.warnings.append(complaint)
-    if not has_own and re.search(r"(?m)^#\$\s*-", header_of(script)):
+    if not has_own and re.search(r"(?m)^#\$\s*-", header):
         options.warnings.append("the script's #$ lines have no effect with sbatch; qsub reads them")
 
 

@@ -1,4 +1,4 @@
-"""The module `re`, imported at its first use. It would add a quarter to the time of a usual `qsub`."""
+"""The module `re`, imported at its first use. It would add a quarter to the time of `qsub` or `sbatch`."""
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -2,7 +2,6 @@
 
 import os
 import sys
-from importlib import import_module
 
 from gpuyard.dialects.slurm.commands import COMMANDS, PROGRAM
 
@@ -17,5 +16,6 @@ def main() -> int:
             file=sys.stderr,
         )
         return 2
-    status: int = import_module(f"gpuyard.slurm.{name}").main()
+    # The module `importlib` is slow to import.
+    status: int = __import__(f"gpuyard.slurm.{name}", fromlist=["main"]).main()
     return status

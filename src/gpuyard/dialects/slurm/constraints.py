@@ -1,6 +1,6 @@
 """The expressions of --constraint, such as `a100|h100` or `ib&(v100|a100)`."""
 
-import re
+from gpuyard.common import lazy_re as re
 
 Alternatives = list[list[str]]
 """A host must have every feature of one of the lists."""

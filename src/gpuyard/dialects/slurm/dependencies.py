@@ -1,7 +1,6 @@
 """The lists of --dependency, such as `afterok:7:8,afterany:9_2`."""
 
-import re
-
+from gpuyard.common import lazy_re as re
 from gpuyard.common.json_types import Json
 
 FIELDS = {

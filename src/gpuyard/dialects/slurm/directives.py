@@ -1,21 +1,21 @@
 """The `#SBATCH` lines of a script."""
 
-import re
 from collections.abc import Iterator
+from io import StringIO
+from itertools import takewhile
 
+from gpuyard.common import lazy_re as re
 from gpuyard.dialects.slurm.getopt import UsageError
 from gpuyard.jobs.scripts import without_data
 
 PREFIX = "#SBATCH"
 _MAX_LINES, _MAX_CHARACTERS = 1000, 128 << 10
-# Slurm reads the comments and blank lines before the first command, and no further.
-_HEADER = re.compile(r"(?:\s*+#[^\n]*+)*+(?:\s*\n)?")
 _PIECE = r""""([^"]*)"|'([^']*)'|\\(.?)|(#.*)|([ \t\r]+)|(["'])|([^ \t\r"'\\#]+)"""
 
 
 def header_of(script: str) -> str:
-    found = _HEADER.match(script)
-    return found[0] if found else ""
+    """Slurm reads the comments and blank lines before the first command, and no further."""
+    return "".join(takewhile(lambda line: line.lstrip()[:1] in ("", "#"), StringIO(script, newline="\n")))
 
 
 def has_directives(script: str) -> bool:
@@ -26,14 +26,12 @@ def has_directives(script: str) -> bool:
 
 def directives(script: str) -> Iterator[tuple[int, str]]:
     """Yield the number of each line that counts, and what follows its prefix."""
-    header, number, counted_to = header_of(script), 1, 0
-    lines = list(re.finditer(rf"(?m)^{PREFIX}(.*)", header))
-    if len(lines) > _MAX_LINES or sum(len(line[1]) for line in lines) > _MAX_CHARACTERS:
+    numbered = enumerate(header_of(script).split("\n"), 1)
+    lines = [(number, line.removeprefix(PREFIX)) for number, line in numbered if line.startswith(PREFIX)]
+    if len(lines) > _MAX_LINES or sum(len(line) for _, line in lines) > _MAX_CHARACTERS:
         limit = f"{_MAX_LINES} lines and {_MAX_CHARACTERS >> 10} KiB"
         raise UsageError(f"the {PREFIX} lines are over the limit of {limit}; use ranges in long lists", 1)
-    for line in lines:
-        number, counted_to = number + header.count("\n", counted_to, line.start()), line.start()
-        yield number, line[1]
+    yield from lines
 
 
 def split_words(line: str) -> list[str]:
@@ -58,9 +56,9 @@ def split_words(line: str) -> list[str]:
 
 def unread_lines(script: str) -> list[str]:
     """Warn of the first line of each sort that looks like an option, and is not read."""
-    if PREFIX not in script:
-        return []
-    header, warnings = header_of(script), []
+    header, warnings = header_of(script), list[str]()
+    if script.count(PREFIX) == f"\n{header}".count(f"\n{PREFIX}"):
+        return warnings
     if found := re.search(rf"(?m)^[^\S\n]+{PREFIX}\s+-", header):
         number = header.count("\n", 0, found.start()) + 1
         warnings.append(f"line {number} has no effect, as in Slurm: {PREFIX} counts only in the first column")

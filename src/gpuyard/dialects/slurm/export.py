@@ -1,10 +1,11 @@
 """Which of the submitter's variables a job gets, by --export."""
 
-import re
 from collections.abc import Mapping
 
+from gpuyard.common import lazy_re as re
+
 # Quotes keep a comma in a value, and stay there.
-_ENTRY = re.compile(r"""(?:"[^"]*"|'[^']*'|[^,])+""")
+_ENTRY = r"""(?:"[^"]*"|'[^']*'|[^,])+"""
 # A job that is submitted from another must not take that one's layout for its own.
 _OF_A_JOB = (
     r"SLURMD_\w+|SLURM_(?:(?:JOB|ARRAY|STEP|NTASKS|CPUS|GPUS?|MEM|TASKS?|TRES|SUBMIT|SRUN|PTY|LAUNCH|CPU_BIND)"
@@ -13,9 +14,13 @@ _OF_A_JOB = (
 )
 
 
+def _entries(spec: str) -> list[str]:
+    return re.findall(_ENTRY, spec) if {*spec} & {*"\"'"} else [each for each in spec.split(",") if each]
+
+
 def exported(spec: str, environment: Mapping[str, str]) -> dict[str, str]:
     """Apply `ALL`, `NONE`, `NIL` or a list such as `ALL,A=1,B`. SLURM_ variables always pass."""
-    entries = _ENTRY.findall(spec)
+    entries = _entries(spec)
     takes_all = exports_all(spec)
     result = {name: value for name, value in environment.items() if takes_all or name.startswith("SLURM_")}
     for name, has_value, value in (entry.partition("=") for entry in entries):
@@ -29,14 +34,12 @@ def exported(spec: str, environment: Mapping[str, str]) -> dict[str, str]:
 def given_names(spec: str) -> list[str]:
     """The variables to which the list itself gives values."""
     return [
-        name
-        for name, has_value, _ in (each.partition("=") for each in _ENTRY.findall(spec))
-        if name and has_value
+        name for name, has_value, _ in (each.partition("=") for each in _entries(spec)) if name and has_value
     ]
 
 
 def exports_all(spec: str) -> bool:
-    return "ALL" in (entry.upper() for entry in _ENTRY.findall(spec))
+    return "ALL" in (entry.upper() for entry in _entries(spec))
 
 
 def outside_any_job(environment: Mapping[str, str]) -> dict[str, str]:

@@ -1,7 +1,7 @@
 """Reading a command line by the rules of getopt_long, which all of Slurm's commands follow."""
 
+from collections import namedtuple
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Literal, NamedTuple
 
 from gpuyard.common.errors import GpuyardError
 from gpuyard.common.pasted import lookalike_hint
@@ -18,12 +18,13 @@ class UsageError(GpuyardError):
         self.status = status
 
 
-class Option(NamedTuple):
+# The module `typing` is slow to import.
+class Option(namedtuple("Option", "long short value aliases", defaults=("", "none", ()))):
     long: str
-    short: str = ""
-    value: Literal["none", "required", "optional"] = "none"
-    """An optional value must be attached, as in `--nice=5` or `-K1`."""
-    aliases: tuple[str, ...] = ()
+    short: str
+    value: str
+    """`none`, `required` or `optional`. An optional value must be attached, as in `--nice=5` or `-K1`."""
+    aliases: tuple[str, ...]
 
 
 def table(text: str) -> tuple[Option, ...]:
@@ -32,9 +33,7 @@ def table(text: str) -> tuple[Option, ...]:
     for word in text.split():
         names, _, short = word.rstrip("=?").partition(",")
         long, *aliases = names.split("|")
-        value: Literal["none", "required", "optional"] = (
-            "required" if word[-1] == "=" else "optional" if word[-1] == "?" else "none"
-        )
+        value = {"=": "required", "?": "optional"}.get(word[-1], "none")
         options.append(Option(long, short, value, tuple(aliases)))
     return tuple(options)
 

@@ -1,13 +1,13 @@
 """Lists of generic resources and licences, such as `gpu:a100:2,nvme:1`."""
 
-import re
-from typing import NamedTuple
+from collections import namedtuple
 
-_COUNT = r"(?i)([0-9]{1,12})(?:([KMGT])B?)?"
-_NAME = r"\w[\w.+@-]*"
+from gpuyard.dialects.slurm.values import number_and_unit
+
+_NAME_MARKS = ".+@-"
 
 
-class Resource(NamedTuple):
+class Resource(namedtuple("Resource", "name type amount")):
     name: str
     type: str | None
     amount: int
@@ -19,14 +19,20 @@ def parse_resources(text: str) -> list[Resource]:
         return []
     resources = []
     for entry in filter(None, text.split(",")):
-        words = re.split("[:=]", re.sub("^gres[:/]", "", entry.strip()))
-        count = re.fullmatch(_COUNT, words[-1]) if len(words) > 1 else None
+        entry = entry.strip()
+        words = (entry[5:] if entry.startswith(("gres:", "gres/")) else entry).replace("=", ":").split(":")
+        count = number_and_unit(words[-1], 12) if len(words) > 1 else None
         names = words[:-1] if count else words
-        if len(names) > 2 or not all(re.fullmatch(_NAME, name) for name in names):
+        if len(names) > 2 or not all(map(_is_name, names)):
             raise ValueError("give NAME[:TYPE][:COUNT], such as gpu:2 or gpu:a100:2")
-        amount = int(count[1]) << 10 * " KMGT".index((count[2] or " ").upper()) if count else 1
+        amount = count[0] << 10 * " KMGT".index(count[1] or " ") if count else 1
         resources.append(Resource(names[0], names[1] if len(names) > 1 else None, amount))
     return resources
+
+
+def _is_name(word: str) -> bool:
+    is_known = all(each.isalnum() or each in f"_{_NAME_MARKS}" for each in word)
+    return is_known and bool(word) and word[0] not in _NAME_MARKS
 
 
 def parse_gpus(text: str) -> list[Resource]:

@@ -1,9 +1,9 @@
 """Lists of hosts with ranges, such as `gpu[01-04,07],login`."""
 
-import re
 from collections.abc import Iterable
 from itertools import groupby
 
+from gpuyard.common import lazy_re as re
 from gpuyard.common.errors import RefusedError
 
 _NUMBERED = r"(?s)(.*?)([0-9]{0,9})"

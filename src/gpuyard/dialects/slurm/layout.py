@@ -1,9 +1,9 @@
 """How a request's tasks, CPUs, GPUs and memory are shared among its hosts. Every host gets the same."""
 
-import re
 from collections.abc import Iterable
 from itertools import groupby
 
+from gpuyard.common import lazy_re as re
 from gpuyard.common.json_types import Json
 from gpuyard.dialects.slurm.request import SlurmRequest
 

@@ -1,7 +1,8 @@
 """Points in time, as --begin and sacct's --starttime take them. They are local, and kept as Unix seconds."""
 
-import re
 import time
+
+from gpuyard.common import lazy_re as re
 
 _FORMS = "give HH:MM[:SS], YYYY-MM-DD[THH:MM[:SS]], tomorrow, or a time such as now+90minutes"
 _UNITS = {"seconds": 1, "minutes": 60, "hours": 3600, "days": 86400, "weeks": 604800}
@@ -53,7 +54,7 @@ def _date(text: str, now: float) -> tuple[int, int, int]:
     return date
 
 
-def _time_of_day(clock: re.Match[str]) -> tuple[int, int, int]:
+def _time_of_day(clock: "re.Match[str]") -> tuple[int, int, int]:
     hour, minute, second = (int(clock[part] or 0) for part in ("hour", "minute", "second"))
     if hour > (12 if clock["half"] else 23) or minute > 59 or second > 59:
         raise ValueError("there is no such time of day")

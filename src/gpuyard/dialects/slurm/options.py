@@ -1,10 +1,10 @@
 """The options of a job, from a script's header, the environment and a command line, in rising precedence."""
 
 import os
-import re
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
+from gpuyard.common import lazy_re as re
 from gpuyard.common.errors import RefusedError
 from gpuyard.common.json_types import Json
 from gpuyard.common.pasted import QUOTES, lookalike_hint

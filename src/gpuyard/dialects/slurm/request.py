@@ -1,7 +1,5 @@
 """What a job asked for in Slurm's own terms. It is stored with the job, so a new field needs a default."""
 
-from typing import NamedTuple
-
 from gpuyard.common.json_types import Json
 from gpuyard.dialects.slurm.constraints import parse_constraint
 from gpuyard.dialects.slurm.gres import parse_resources
@@ -11,7 +9,7 @@ DEFAULT_QOS = "normal"
 _MAX_TEXT = 1 << 16
 
 
-class SlurmRequest(NamedTuple):
+class SlurmRequest:
     """None stands for an option that was not given, which decides whether its variable is set."""
 
     is_batch: bool = False
@@ -45,10 +43,13 @@ class SlurmRequest(NamedTuple):
     comment: str | None = None
     wckey: str | None = None
 
+    # The modules `dataclasses` and `typing` are slow to import.
+    def __init__(self, **given: object) -> None:
+        vars(self).update(given)
+
     def given(self) -> Json:
         """The fields that differ from their defaults. `SlurmRequest(**given)` is the request again."""
-        defaults = self._field_defaults
-        return {name: value for name, value in self._asdict().items() if value is not defaults[name]}
+        return {name: value for name, value in vars(self).items() if value is not getattr(SlurmRequest, name)}
 
 
 def checked_request(fields: Json) -> SlurmRequest:

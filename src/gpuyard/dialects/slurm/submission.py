@@ -1,8 +1,8 @@
 """Turning a job's options into what it asks of the queue."""
 
-import re
 from collections.abc import Callable
 
+from gpuyard.common import lazy_re as re
 from gpuyard.common.json_types import Json
 from gpuyard.dialects.slurm.dependencies import parse_dependencies
 from gpuyard.dialects.slurm.getopt import UsageError

@@ -1,25 +1,36 @@
 """Counts, durations and sizes as Slurm reads and writes them. A reader's ValueError names the right form."""
 
-import re
-
 MAX_COUNT = 10_000_000
 _UNITS = "KMGTP"
 _NO_LIMIT = ("-1", "infinite", "unlimited")
-_TIME = re.compile(r"(?:([0-9]{1,6})-)?([0-9]{1,9}(?::[0-9]{1,9}){0,2})")
+
+
+def _is_number(text: str, most_digits: int) -> bool:
+    return text.isascii() and text.isdigit() and len(text) <= most_digits
+
+
+def number_and_unit(text: str, most_digits: int) -> tuple[int, str] | None:
+    """Read `16`, `16g` or `16GB`. The unit is K, M, G, T or empty."""
+    unit = text.lstrip("0123456789")
+    number, unit = text.removesuffix(unit), unit.upper()
+    is_unit = unit in ("", "K", "KB", "M", "MB", "G", "GB", "T", "TB")
+    return (int(number), unit[:1]) if is_unit and _is_number(number, most_digits) else None
 
 
 def parse_count(text: str, least: int = 1) -> int:
-    found = re.fullmatch(r"([0-9]{1,18})([kK]?)", text.strip())
-    if not found or not least <= (count := int(found[1]) * (1024 if found[2] else 1)) <= MAX_COUNT:
+    text = text.strip()
+    number, factor = (text[:-1], 1024) if text.endswith(("k", "K")) else (text, 1)
+    if not _is_number(number, 18) or not least <= (count := int(number) * factor) <= MAX_COUNT:
         raise ValueError(f"give a whole number from {least} to {MAX_COUNT}")
     return count
 
 
 def parse_nodes(text: str) -> tuple[int, int]:
     """Read `2` or `2-4` into the least and the most."""
-    if not (found := re.fullmatch(r"(\w+)(?:-(\w+))?", text.strip())):
+    counts = text.strip().split("-")
+    if len(counts) > 2 or not all(map(str.isalnum, counts)):
         raise ValueError("give a number or a range, such as 2 or 2-4")
-    least, most = parse_count(found[1]), parse_count(found[2] or found[1])
+    least, most = parse_count(counts[0]), parse_count(counts[-1])
     if most < least:
         raise ValueError("give the smaller number first")
     return least, most
@@ -29,11 +40,12 @@ def parse_time(text: str) -> int | None:
     """Return a time limit in seconds, rounded up to a minute, or None if there is to be none."""
     if text.strip().lower() in _NO_LIMIT:
         return None
-    if not (found := _TIME.fullmatch(text.strip())):
+    days, has_days, clock = text.strip().rpartition("-")
+    parts = clock.split(":")
+    if (has_days and not _is_number(days, 6)) or len(parts) > 3 or not all(_is_number(n, 9) for n in parts):
         raise ValueError("give minutes, M:S, H:M:S, D-H, D-H:M or D-H:M:S")
-    parts = [int(part) for part in found[2].split(":")]
-    units = (3600, 60, 1) if found[1] or len(parts) == 3 else (60, 1)
-    seconds = int(found[1] or 0) * 86400 + sum(part * unit for part, unit in zip(parts, units, strict=False))
+    units = (3600, 60, 1) if has_days or len(parts) == 3 else (60, 1)
+    seconds = int(days or 0) * 86400 + sum(int(part) * unit for part, unit in zip(parts, units, strict=False))
     return -(-seconds // 60) * 60 or None
 
 
@@ -51,9 +63,9 @@ def format_time(seconds: float | None, padded: bool = False) -> str:
 
 def parse_memory(text: str) -> int:
     """Return a size in MiB, which is also the unit of a bare number."""
-    if not (found := re.fullmatch(r"([0-9]{1,15})(?:([KMGT])B?)?", text.strip().upper())):
+    if not (found := number_and_unit(text.strip(), 15)):
         raise ValueError("give a whole number with K, M, G or T, such as 1500M or 16G")
-    kib = int(found[1]) << 10 * _UNITS.index(found[2] or "M")
+    kib = found[0] << 10 * _UNITS.index(found[1] or "M")
     if kib >= 1 << 45:
         raise ValueError("no host has that much")
     return -(-kib // 1024)
