@@ -33,6 +33,7 @@ from gpuyard.batch.state.events import (
     NodeChanged,
     NodeRemoved,
     NodeStateSet,
+    StepEffects,
     TimePassed,
     WindowSet,
 )
@@ -77,7 +78,7 @@ class Dispatcher:
         """Why the last step failed."""
         self._loop = asyncio.get_running_loop()
         self._inbox: list[_Message] = []
-        self._effects: list[Effects] = []
+        self._effects = StepEffects()
         self._unsaved_jobs: dict[int, Job] = {}
         self._now = time.time()
         self._alarm: asyncio.TimerHandle | None = None
@@ -140,7 +141,7 @@ class Dispatcher:
         """For use inside a step."""
         effects = self.state.apply(event, self._now)
         self.store.save(event, effects)
-        self._effects.append(effects)
+        self._effects.add(effects)
         self._unsaved_jobs |= effects.changed_jobs
         self._needs_cycle |= effects.needs_cycle
         return effects
@@ -223,7 +224,7 @@ class Dispatcher:
 
     def _step(self) -> None:
         self._is_step_due, self._now = False, time.time()
-        messages, self._inbox, self._effects = self._inbox, [], []
+        messages, self._inbox, self._effects = self._inbox, [], StepEffects()
         try:
             if self._is_stale:
                 self._reload()
@@ -269,7 +270,8 @@ class Dispatcher:
             self.store.save_jobs(self._unsaved_jobs.values())
             self._unsaved_jobs = {}
 
-    def _carry_out(self, effects: list[Effects]) -> None:
+    def _carry_out(self, step: StepEffects) -> None:
+        effects, jobs = step.on_attempts, step.changed_jobs
         ended = [each.ended.attempt for each in effects if each.ended]
         ended += [each.vacated for each in effects if each.vacated]
         runner, calls = self.runner, list[Callable[[], None]]()
@@ -286,10 +288,9 @@ class Dispatcher:
                 call()
             except Exception:
                 log.exception("the runner failed")
-        jobs = {job.id: job for each in effects for job in each.changed_jobs.values()}
-        self.feed.publish(events := [notice for each in effects for notice in each.notices], jobs)
+        self.feed.publish(step.notices, jobs)
         self.stats.follow(effects)
-        self.notifier.tell(events, jobs, self.config)
+        self.notifier.tell(step.notices, jobs, self.config)
         for job in jobs.values():
             if job.ended_at and (job.result.attempt or job.result.reason):
                 outcome = job.result.reason or f"status {job.result.exit_status}"
@@ -331,8 +332,7 @@ class Dispatcher:
 
     def _schedule(self) -> list[Attempt]:
         """Run a scheduling cycle if one is needed, and return the attempts that are to start."""
-        state = self.state
-        immediate = [job for each in self._effects for job, _ in each.added_jobs if job.spec.options.now]
+        state, immediate = self.state, self._effects.immediate_jobs
         if not (self._needs_cycle or immediate):
             return []
         while True:

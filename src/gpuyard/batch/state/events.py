@@ -194,3 +194,23 @@ class Effects:
     """Entries for the feed that clients follow."""
     needs_cycle: bool = True
     """False if the event can't let any task start."""
+
+
+@dataclass(slots=True)
+class StepEffects:
+    """The effects of all the events of one step. To keep each apart would slow a `qdel` of many jobs."""
+
+    immediate_jobs: list[Job] = field(default_factory=list)
+    """The new jobs that have asked to start at once."""
+    changed_jobs: dict[int, Job] = field(default_factory=dict)
+    notices: list[Json] = field(default_factory=list)
+    on_attempts: list[Effects] = field(default_factory=list)
+
+    def add(self, effects: Effects) -> None:
+        if effects.added_jobs:
+            self.immediate_jobs += [job for job, _ in effects.added_jobs if job.spec.options.now]
+        self.changed_jobs |= effects.changed_jobs
+        self.notices += effects.notices
+        has_orders = effects.signals or effects.deliveries or effects.new_limits
+        if has_orders or effects.ended or effects.vacated or effects.withdrawn:
+            self.on_attempts.append(effects)

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from gpuyard.batch.storage.encoding import to_json
@@ -63,17 +63,17 @@ class Launches:
     def delete(self, jobs: list[int]) -> None:
         rows = self._execute("SELECT script, variables, environment FROM launch WHERE job = ANY(?)", jobs)
         self._execute("DELETE FROM launch WHERE job = ANY(?)", jobs)
-        self._release(key for row in rows for key in row if key)
+        self._release(Counter(key for row in rows for key in row if key))
 
     def erase_environments(self, jobs: list[int]) -> None:
         """Environments often hold secrets."""
         where = "WHERE job = ANY(?) AND environment IS NOT NULL"
-        if rows := self._execute(f"SELECT environment FROM launch {where}", jobs):
+        if rows := self._execute(f"SELECT environment, count(*) FROM launch {where} GROUP BY 1", jobs):
             self._execute(f"UPDATE launch SET environment = NULL {where}", jobs)
-            self._release(row[0] for row in rows)
+            self._release({row[0]: row[1] for row in rows})
 
-    def _release(self, keys: Iterable[bytes]) -> None:
-        for key, count in Counter(keys).items():
+    def _release(self, uses: Mapping[bytes, int]) -> None:
+        for key, count in uses.items():
             if self._execute("SELECT uses FROM shared_text WHERE hash = ?", key)[0][0] > count:
                 self._execute("UPDATE shared_text SET uses = uses - ? WHERE hash = ?", count, key)
             else:
