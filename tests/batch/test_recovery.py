@@ -161,15 +161,15 @@ def submit_successor(yard, family, **fields):
 
 
 # A task with a limit on its CPU time is started with a fork, and one without is spawned.
-@pytest.mark.parametrize("limits", [{"h_cpu": "600"}, {}])
+@pytest.mark.parametrize(("limits", "gpus"), [({"h_cpu": "600"}, 1), ({}, 1), ({}, 0)])
 @pytest.mark.parametrize("kills_guard", [False, True])
 @pytest.mark.parametrize("kills_server", [False, True])
 def test_a_killed_shepherds_task_has_ended_before_the_next_starts(
-    new_yard, box, limits, kills_guard, kills_server
+    new_yard, box, limits, gpus, kills_guard, kills_server
 ):
     yard = new_yard(box, config="slots = 1")
-    shepherd, family = start_family(yard, gpus=1, resources=limits)
-    submit_successor(yard, family, gpus=1)
+    shepherd, family = start_family(yard, gpus=gpus, resources=limits)
+    submit_successor(yard, family, gpus=gpus)
     if kills_server:
         yard.kill_server()
     if kills_guard:

@@ -153,8 +153,9 @@ def test_ranks_start_in_an_image_with_only_a_shell(queue, lab, tmp_path):
         while read -r host slots queue _; do
           "$SGE_ROOT/bin/$ARC/qrsh" -inherit -nostdin -V $host \\
             'echo "$WORD" $HOSTNAME 100%; printf -- -x >&2; exit 5'
-          echo "$? $slots ${queue#*@}"
+          echo "$? $slots ${queue#*@}"; last=$host
         done < $PE_HOSTFILE
+        GPUYARD_GPU_ADDRESSES=mine qrsh -inherit -V $last '[ "$GPUYARD_GPU_ADDRESSES" != mine ]' || exit 2
         qrsh -inherit n3 true"""
     job = queue.qsub("ranks", script, f"-pe mpi 16 -l gpu=1,docker_images={image.BARE}")
     assert queue.client.wait(job)["exit_status"] == 1

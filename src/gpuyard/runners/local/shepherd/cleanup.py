@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 
 from gpuyard.runners.local.shepherd.children import fork, run_out
-from gpuyard.runners.local.shepherd.owner import as_owner, drop_privileges
+from gpuyard.runners.local.shepherd.owner import as_owner, drop_privileges, join_cgroups
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -39,6 +39,7 @@ def _run_as_owner(request: ShepherdRequest, command: list[str], environment: dic
         return
     if child == 0:
         try:
+            join_cgroups(request, os.getpid())
             drop_privileges(request)
             os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
             os.execve(command[0], command, environment)

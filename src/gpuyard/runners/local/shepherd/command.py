@@ -13,7 +13,7 @@ from contextlib import ExitStack, suppress
 
 from gpuyard.runners.local.shepherd.children import fork
 from gpuyard.runners.local.shepherd.confine import confine_with
-from gpuyard.runners.local.shepherd.owner import as_owner, enter_job, set_limits
+from gpuyard.runners.local.shepherd.owner import as_owner, enter_job, join_cgroups, set_limits
 from gpuyard.runners.local.shepherd.processes import COMMAND_VARIABLE
 from gpuyard.runners.local.shepherd.program import run_program
 
@@ -192,6 +192,7 @@ def _fork(name: str, spec: CommandRequest, request: ShepherdRequest, job: int, s
             os.dup2(file, target)
         # Should it hang on its folder, it must not hold the files of other commands open.
         os.closerange(3, os.sysconf("SC_OPEN_MAX"))
+        join_cgroups(request, os.getpid())
         enter_job(request, shepherd)
         if spec["terminal"]:
             fcntl.ioctl(0, termios.TIOCSCTTY, 0)

@@ -15,6 +15,7 @@ from contextlib import suppress
 
 from gpuyard.runners.local.shepherd.children import fork
 from gpuyard.runners.local.shepherd.kernel import write_file
+from gpuyard.runners.local.shepherd.owner import join_cgroups
 from gpuyard.runners.local.shepherd.start import MESSAGE_BYTES, can_spawn, launch_jobs
 
 TYPE_CHECKING = False
@@ -42,12 +43,11 @@ class Launcher:
             self.dismiss()
         connection = self._socket or self._fork(request)
         self._made_for, self._idle_cgroups = made_for, request["idle_cgroups"]
-        for members in request["cgroups"]:
-            write_file(members, str(self.pid), 0)
+        join_cgroups(request, self.pid)
         socket.send_fds(connection, [" ".join(["request", *pipes]).encode()], [request_file, *pipes.values()])
 
     def events(self) -> list[tuple[int, int]]:
-        return [(self._socket.fileno(), select.POLLIN)] if self._socket else []
+        return [(self._socket.fileno(), select.POLLIN)] if self.pid and self._socket else []
 
     def reports(self) -> LaunchReport:
         """All that has been reported since the last call."""

@@ -32,11 +32,14 @@ def set_limits(request: ShepherdRequest) -> list[tuple[int, tuple[int, int]]]:
     return changed
 
 
-def drop_privileges(request: ShepherdRequest) -> None:
-    """Join the job's cgroup and become its owner. Nothing that the owner wrote takes effect before this."""
-    os.setsid()
+def join_cgroups(request: ShepherdRequest, pid: int) -> None:
     for members in request["cgroups"]:
-        write_file(members, "0", 0)
+        write_file(members, str(pid), 0)
+
+
+def drop_privileges(request: ShepherdRequest) -> None:
+    """Become the job's owner. Nothing that the owner wrote takes effect before this."""
+    os.setsid()
     if request["user"]:
         uid, gid, groups = request["user"]
         os.setgroups(groups)

@@ -10,6 +10,7 @@ import resource
 import signal
 import socket
 from contextlib import contextmanager
+from functools import partial
 
 from gpuyard.runners.local.shepherd.children import fork, usage_of
 from gpuyard.runners.local.shepherd.confine import confine
@@ -21,7 +22,7 @@ from gpuyard.runners.local.shepherd.streams import open_files
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Iterator
+    from collections.abc import Callable, Iterator
 
     from gpuyard.runners.local.shepherd.requests import LaunchReport, ShepherdRequest
 
@@ -53,7 +54,7 @@ def launch_jobs(
     """Make a child that was just forked the launcher for jobs like the `first`."""
     with _reporting_failure(connection):
         _close_all_but(connection.fileno(), *switch)
-        enter_job({**first, "cgroups": ()}, shepherd)
+        enter_job(first, shepherd)
         # Job scripts often begin with `pkill python`.
         prctl(PR_SET_NAME, b"gpuyard-launch", 0, 0, 0)
         nothing, is_confined = os.open(os.devnull, os.O_RDWR), False
@@ -66,9 +67,9 @@ def launch_jobs(
             os.umask(0o077)
             if can_spawn(request):
                 _set_up(request, pipes, is_confined)
-                job, is_confined = _spawn(request) or _fork(request, connection, None), True
+                job, is_confined = _spawn(request) or _fork(request, connection, lambda: None), True
             else:
-                job = _fork(request, connection, pipes)
+                job = _fork(request, connection, partial(_set_up, request, pipes, is_confined=False))
         _arm(switch, job)
         _report(connection, {"job": job})
         # Nothing of the job's stays open here: not its folder, and not a FIFO whose reader awaits its end.
@@ -148,14 +149,12 @@ def _spawn(request: ShepherdRequest) -> int | None:
             resource.setrlimit(kind, limits)
 
 
-def _fork(request: ShepherdRequest, connection: socket.socket, pipes: dict[str, int] | None) -> int:
-    """With `pipes`, the child has yet to be set up."""
+def _fork(request: ShepherdRequest, connection: socket.socket, set_up: Callable[[], None]) -> int:
     if job := fork():
         return job
     with _reporting_failure(connection):
         os.setsid()
-        if pipes is not None:
-            _set_up(request, pipes, is_confined=False)
+        set_up()
         set_limits(request)
         status = run_program(request["argv"], request["environment"])
     os._exit(status)

@@ -73,7 +73,7 @@ class Supervisor:
                 control.messages = [each for each in control.messages if not self._obey(each)]
                 self._check_deadlines()
                 events = [(control.file, select.POLLIN), *pumps.events(), *commands.events()]
-                events += self._launcher.events() if self._launcher.pid else ()
+                events += self._launcher.events()
                 due = [*self._deadlines.values(), *(each[0] for each in self._warnings if self._has_started)]
                 ready = wait_for(events, [*due, *pumps.due(), *commands.due()])
                 if control.file in ready:
