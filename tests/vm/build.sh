@@ -6,7 +6,8 @@ folder=$1
 mkdir -p "$folder"
 cd "$folder"
 bash "$here/../hosts/build-root.sh" "$PWD/chroot" linux-image-cloud-amd64
-bash "$here/../hosts/build-root.sh" "$PWD/guest" linux-image-amd64 linux-headers-amd64 dkms gcc make udev grub-pc-bin grub2-common
+bash "$here/../hosts/build-root.sh" "$PWD/guest" linux-image-amd64 linux-headers-amd64 dkms gcc make udev grub-pc-bin grub2-common \
+  iproute2 ibverbs-providers rdmacm-utils
 
 put() { mkdir -p "guest/${1%/*}"; cat > "guest/$1"; }
 kernel=$(ls guest/lib/modules)

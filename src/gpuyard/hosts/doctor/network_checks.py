@@ -11,8 +11,7 @@ from gpuyard.hosts.survey.facts import Facts
 
 
 def check_network(facts: Facts) -> Iterator[Finding]:
-    bridges = {each.address for each in facts.switch_bridges}
-    ports = [port for port in facts.inventory.rdma_ports if port.address not in bridges]
+    ports = rdma.rdma_ports(facts)
     if not ports and not rdma.rdma_cards(facts):
         yield (
             unused("there is no InfiniBand or RoCE card")

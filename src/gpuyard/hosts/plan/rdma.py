@@ -2,6 +2,7 @@
 
 from gpuyard.common.text import listed
 from gpuyard.hardware.pci import PciFunction
+from gpuyard.hardware.rdma import RdmaPort
 from gpuyard.hosts.journal import Undo, action, calls_for
 from gpuyard.hosts.plan import modules
 from gpuyard.hosts.plan.package_managers import OWN_FILE
@@ -35,6 +36,12 @@ def rdma_cards(facts: Facts) -> list[PciFunction]:
     ]
 
 
+def rdma_ports(facts: Facts) -> list[RdmaPort]:
+    """List the ports that lead to other hosts. That of a software device has no card."""
+    bridges = {each.address for each in facts.switch_bridges}
+    return [port for port in facts.inventory.rdma_ports if port.address not in bridges]
+
+
 def rdma_modules(facts: Facts) -> list[str]:
     """List the modules through which programs reach the cards."""
     drivers = sorted({_DRIVERS[each.driver] for each in rdma_cards(facts) if each.driver in _DRIVERS})
@@ -57,7 +64,7 @@ def has_dma_buf(facts: Facts) -> bool:
 
 def plan_rdma(draft: PlanDraft) -> None:
     facts = draft.facts
-    if not rdma_cards(facts):
+    if not (rdma_cards(facts) or rdma_ports(facts)):
         return
     names = rdma_modules(facts)
     # Its GPUs still work without them, so the host is not refused.
