@@ -13,7 +13,7 @@ import pytest
 
 from gpuyard.common.errors import HostError, HostLostError
 from gpuyard.common.host_names import parse_target
-from gpuyard.remote.parallel import ignore_interrupts, in_parallel
+from gpuyard.common.parallel import ignore_interrupts, in_parallel
 from gpuyard.remote.ssh import Login, open_transport
 from gpuyard.remote.transport import PasswordNeededError
 from tests.hosts.site import Container, Site

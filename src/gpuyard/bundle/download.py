@@ -11,8 +11,8 @@ import httpx2
 
 from gpuyard.bundle.cache import cached
 from gpuyard.common.errors import GpuyardError
+from gpuyard.common.parallel import check_interrupt
 from gpuyard.common.text import redacted
-from gpuyard.remote.parallel import check_interrupt
 
 SHA256 = re.compile(r"[0-9a-f]{64}")
 

@@ -26,8 +26,8 @@ from gpuyard.bundle.oci import Image, write_image
 from gpuyard.bundle.own_images import BASE_IMAGE, OwnImages
 from gpuyard.bundle.registry import Reference, pull_image
 from gpuyard.common.errors import GpuyardError, RefusedError
+from gpuyard.common.parallel import in_parallel
 from gpuyard.common.text import listed
-from gpuyard.remote.parallel import in_parallel
 from gpuyard.spec.schema import Mirrors
 
 RELEASES = tomllib.loads(Path(__file__).with_name("releases.toml").read_text(encoding="utf-8"))

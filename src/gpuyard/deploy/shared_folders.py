@@ -10,10 +10,10 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from gpuyard.common.errors import HostLostError
+from gpuyard.common.parallel import in_parallel
 from gpuyard.common.text import listed
 from gpuyard.deploy.site import HOSTS_AT_ONCE, Host
 from gpuyard.jobs.folders import is_below
-from gpuyard.remote.parallel import in_parallel
 
 _NETWORK_TYPES = (
     *("autofs", "beegfs", "ceph", "cifs", "gpfs", "lustre", "nfs", "nfs4", "panfs", "smb3", "wekafs"),

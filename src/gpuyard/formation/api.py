@@ -17,11 +17,10 @@ from lightkube.resources.core_v1 import ConfigMap, Node, Pod, Secret
 from lightkube.types import PatchType
 
 from gpuyard.common.json_types import Json
-from gpuyard.common.retry import Retrier
 from gpuyard.hosts.survey.containerd import merged
-from gpuyard.kube.client import KubeError, explained, open_client
+from gpuyard.kube.client import KubeError, open_client
 from gpuyard.kube.names import SERVER_LABEL
-from gpuyard.remote.parallel import check_interrupt
+from gpuyard.kube.patience import PATIENCE_S, call_patiently
 from gpuyard.spec.nodes import Taint, parse_taint
 from gpuyard.spec.schema import Pool
 
@@ -32,8 +31,7 @@ _RIGHTS = "use an administrator's kubeconfig"
 # What a node has from its pool, so that it can be taken away when the pool no longer has it.
 _POOL_LABELS, _POOL_TAINTS = "gpuyard.io/pool-labels", "gpuyard.io/pool-taints"
 _TOKEN_LIFE = timedelta(hours=2)
-_PATIENCE_S = 120
-_GONE, _CONFLICT = 404, 409
+_GONE = 404
 
 
 @dataclass(frozen=True)
@@ -108,17 +106,8 @@ class Api:
         self.kubeconfig = kubeconfig
         self._client = open_client(kubeconfig)
 
-    def _call(self, action: str, request: Callable[[], T], patience_s: float = _PATIENCE_S) -> T:
-        for _ in Retrier(patience_s, longest_pause_s=2):
-            check_interrupt()
-            try:
-                with explained(action, _RIGHTS):
-                    return request()
-            except KubeError as error:
-                if not (error.may_pass or error.status == _CONFLICT):
-                    raise
-                failure = error
-        raise failure
+    def _call(self, action: str, request: Callable[[], T], patience_s: float = PATIENCE_S) -> T:
+        return call_patiently(action, _RIGHTS, request, patience_s)
 
     def _data(self, name: str, key: str, namespace: str = _SYSTEM) -> str:
         def read() -> str:
@@ -128,7 +117,7 @@ class Api:
 
         return self._call(f"read {name}", read)
 
-    def nodes(self, patience_s: float = _PATIENCE_S) -> dict[str, NodeView]:
+    def nodes(self, patience_s: float = PATIENCE_S) -> dict[str, NodeView]:
         found = self._call("list the nodes", lambda: [*self._client.list(Node)], patience_s)
         return {view.name: view for view in (node_view(each.to_dict()) for each in found)}
 

@@ -8,6 +8,7 @@ from dataclasses import replace
 from functools import partial
 
 from gpuyard.common.errors import GpuyardError, HostError
+from gpuyard.common.parallel import in_parallel
 from gpuyard.common.retry import Retrier
 from gpuyard.common.text import listed
 from gpuyard.formation import kubeconfig
@@ -24,7 +25,6 @@ from gpuyard.hosts.apply.step_scripts import encoded
 from gpuyard.hosts.plan.steps import Planner
 from gpuyard.hosts.scripts import step_library
 from gpuyard.kube.drain import Nodes
-from gpuyard.remote.parallel import in_parallel
 
 _READY_WAIT_S = 600
 _UPGRADE_STOPPED = "the upgrade has stopped at another host"

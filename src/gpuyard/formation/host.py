@@ -8,6 +8,7 @@ from typing import Literal, cast
 from gpuyard.common import paths
 from gpuyard.common.errors import GpuyardError
 from gpuyard.common.host_names import Target
+from gpuyard.common.parallel import in_parallel
 from gpuyard.common.versions import parse_version
 from gpuyard.formation.machine import Machine, read_machine
 from gpuyard.formation.roster import Roster, read_roster
@@ -15,7 +16,6 @@ from gpuyard.hosts.plan.context import PoolContext
 from gpuyard.hosts.survey.collect import connect, survey_hosts
 from gpuyard.hosts.survey.facts import Facts
 from gpuyard.hosts.survey.reading import survey_host
-from gpuyard.remote.parallel import in_parallel
 from gpuyard.remote.transport import Transport
 from gpuyard.spec.schema import Ssh
 

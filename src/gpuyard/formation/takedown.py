@@ -1,6 +1,7 @@
 """Taking a cluster down. Only the spec's hosts are touched, and on them only what gpuyard has made."""
 
 from gpuyard.common.errors import RefusedError
+from gpuyard.common.parallel import in_parallel
 from gpuyard.common.text import listed
 from gpuyard.formation.host import Host, membership
 from gpuyard.formation.layout import member_named
@@ -9,7 +10,6 @@ from gpuyard.formation.situation import Leaver, Situation
 from gpuyard.hosts.apply.host_run import Outcome, Rollout
 from gpuyard.hosts.plan.steps import HostPlan
 from gpuyard.hosts.plan.undo import leaving_planner
-from gpuyard.remote.parallel import in_parallel
 
 
 def plan_takedown(found: Situation, host: Host) -> HostPlan:

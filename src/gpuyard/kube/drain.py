@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from lightkube import ApiError
@@ -11,6 +12,7 @@ from lightkube.resources.core_v1 import Node, Pod
 
 from gpuyard.kube.client import explained, open_client
 from gpuyard.kube.names import HEALTHY, OFFERED, SERVER_LABEL
+from gpuyard.kube.patience import call_patiently
 
 CORDON_ANNOTATION = "gpuyard.io/cordoned"
 
@@ -69,6 +71,8 @@ def _state(node: Node) -> NodeState:
 
 
 class Nodes:
+    """The first call fails at once. The later ones wait for an API server that is away for a moment."""
+
     def __init__(self, kubeconfig: Path) -> None:
         self._client = open_client(kubeconfig)
         with explained("list the nodes", _RIGHTS):
@@ -85,24 +89,22 @@ class Nodes:
         return by_boot[0] if len(by_boot) == 1 else next(by_name, None)
 
     def state(self, name: str) -> NodeState:
-        with explained(f"read the node {name}", _RIGHTS):
-            return _state(self._client.get(Node, name))
+        return _state(call_patiently(f"read the node {name}", _RIGHTS, lambda: self._client.get(Node, name)))
 
     def cordon(self, name: str) -> None:
         """Cordon a node and mark the cordon as gpuyard's, unless it is cordoned already."""
         if not (state := self.state(name)).is_cordoned:
             metadata = ObjectMeta(name=name, uid=state.uid, annotations={CORDON_ANNOTATION: "gpuyard apply"})
-            with explained(f"cordon the node {name}", _RIGHTS):
-                node = Node(metadata=metadata, spec=NodeSpec(unschedulable=True))
-                self._client.apply(node, field_manager=_FIELD_MANAGER, force=True)
+            node = Node(metadata=metadata, spec=NodeSpec(unschedulable=True))
+            apply = partial(self._client.apply, node, field_manager=_FIELD_MANAGER, force=True)
+            call_patiently(f"cordon the node {name}", _RIGHTS, apply)
 
     def lift_own_cordon(self, name: str) -> None:
         """Lift gpuyard's cordon. Server-side apply leaves one that someone else has set since."""
         if (state := self.state(name)).has_own_cordon:
-            with explained(f"uncordon the node {name}", _RIGHTS):
-                self._client.apply(
-                    Node(metadata=ObjectMeta(name=name, uid=state.uid)), field_manager=_FIELD_MANAGER
-                )
+            node = Node(metadata=ObjectMeta(name=name, uid=state.uid))
+            apply = partial(self._client.apply, node, field_manager=_FIELD_MANAGER)
+            call_patiently(f"uncordon the node {name}", _RIGHTS, apply)
 
     def delete(self, name: str) -> None:
         with explained(f"delete the node {name}", "it needs `delete` on nodes"):
@@ -110,30 +112,34 @@ class Nodes:
 
     def pods_to_evict(self, name: str) -> list[EvictablePod]:
         """List a node's running pods. As with `kubectl drain`, DaemonSets' and static pods are left out."""
+
+        def list_pods() -> list[Pod]:
+            return [*self._client.list(Pod, namespace="*", fields={"spec.nodeName": name})]
+
         found = []
-        with explained(f"list the pods of {name}", _RIGHTS):
-            for pod in self._client.list(Pod, namespace="*", fields={"spec.nodeName": name}):
-                meta = pod.metadata or ObjectMeta()
-                owners = [each.kind for each in meta.ownerReferences or () if each.controller]
-                has_ended = pod.status and pod.status.phase in ("Succeeded", "Failed")
-                if not has_ended and not {"DaemonSet", "Node"} & set(owners):
-                    is_terminating = meta.deletionTimestamp is not None
-                    is_job = SERVER_LABEL in (meta.labels or {}) and not owners
-                    found.append(
-                        EvictablePod(
-                            meta.namespace or "", meta.name or "", bool(owners), is_terminating, is_job
-                        )
-                    )
+        for pod in call_patiently(f"list the pods of {name}", _RIGHTS, list_pods):
+            meta = pod.metadata or ObjectMeta()
+            owners = [each.kind for each in meta.ownerReferences or () if each.controller]
+            has_ended = pod.status and pod.status.phase in ("Succeeded", "Failed")
+            if not has_ended and not {"DaemonSet", "Node"} & set(owners):
+                is_terminating = meta.deletionTimestamp is not None
+                is_job = SERVER_LABEL in (meta.labels or {}) and not owners
+                found.append(
+                    EvictablePod(meta.namespace or "", meta.name or "", bool(owners), is_terminating, is_job)
+                )
         return found
 
     def evict(self, pod: EvictablePod) -> bool:
         """Ask for a pod's eviction. Return False while its disruption budget forbids it."""
         eviction = Pod.Eviction(metadata=ObjectMeta(name=pod.name, namespace=pod.namespace))
-        with explained(f"evict {pod}", _RIGHTS):
+
+        def evict() -> bool:
             try:
                 self._client.create(eviction, name=pod.name, namespace=pod.namespace)
             except ApiError as error:
                 if error.status.code not in (_GONE, _BUDGET_SPENT):
                     raise
                 return error.status.code == _GONE
-        return True
+            return True
+
+        return call_patiently(f"evict {pod}", _RIGHTS, evict)

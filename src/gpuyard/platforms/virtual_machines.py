@@ -13,6 +13,7 @@ from gpuyard.common.errors import GpuyardError, HostLostError, RefusedError
 from gpuyard.common.files import read_text, replace_file
 from gpuyard.common.host_names import parse_targets
 from gpuyard.common.json_types import Json
+from gpuyard.common.parallel import check_interrupt, in_parallel
 from gpuyard.platforms.infrastructure import (
     SYSTEM_POOL,
     Infrastructure,
@@ -21,7 +22,6 @@ from gpuyard.platforms.infrastructure import (
 )
 from gpuyard.platforms.interface import PlanRequest
 from gpuyard.platforms.ssh_key import SshKey
-from gpuyard.remote.parallel import check_interrupt, in_parallel
 from gpuyard.remote.ssh import Login, SshTransport
 from gpuyard.spec.kubernetes import API_PORT
 from gpuyard.spec.schema import ClusterSpec, Pool

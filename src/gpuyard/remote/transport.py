@@ -13,7 +13,7 @@ from pathlib import Path
 
 from gpuyard.common.errors import HostError, HostLostError
 from gpuyard.common.host_names import Target
-from gpuyard.remote.parallel import POLL_S, check_interrupt
+from gpuyard.common.parallel import POLL_S, check_interrupt
 
 CONNECTION_LOST = "the connection was lost; run the command again to go on"
 

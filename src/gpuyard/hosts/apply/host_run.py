@@ -11,6 +11,7 @@ from threading import Semaphore
 from typing import Literal
 
 from gpuyard.common.errors import GpuyardError, HostError, HostLostError, RefusedError
+from gpuyard.common.parallel import ignore_interrupts, wait_interruptibly
 from gpuyard.common.text import listed
 from gpuyard.hosts.apply.dry_run import dry_run, triable_packages
 from gpuyard.hosts.apply.maintenance import BootTimeoutError, DrainOptions, HostMaintenance
@@ -23,7 +24,6 @@ from gpuyard.hosts.plan.undo import rollback_planner
 from gpuyard.hosts.survey.facts import Facts
 from gpuyard.hosts.survey.holders import GPU_NODES
 from gpuyard.hosts.survey.reading import survey_host
-from gpuyard.remote.parallel import ignore_interrupts, wait_interruptibly
 from gpuyard.remote.transport import Transport
 from gpuyard.solvers.known_good import add_records
 

@@ -8,6 +8,7 @@ from functools import partial
 
 from gpuyard.common import paths
 from gpuyard.common.errors import HostError, HostLostError, RefusedError
+from gpuyard.common.parallel import check_interrupt
 from gpuyard.common.retry import Retrier
 from gpuyard.common.text import counted, listed
 from gpuyard.hosts.apply.verify import known_good_records, verify_gpus
@@ -16,7 +17,6 @@ from gpuyard.hosts.survey.facts import Facts
 from gpuyard.hosts.survey.holders import holders_in
 from gpuyard.kube.client import KubeError
 from gpuyard.kube.drain import EvictablePod, Nodes
-from gpuyard.remote.parallel import check_interrupt
 from gpuyard.remote.transport import Transport
 from gpuyard.solvers.known_good import VerifiedSetup
 

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Collection, Sequence
 from threading import Event, Lock
 
+from gpuyard.common.parallel import in_parallel, wait_interruptibly
 from gpuyard.hosts.apply.host_run import HostRun, Outcome, State
 from gpuyard.hosts.plan.host import DRIVERS
 from gpuyard.hosts.plan.steps import DRIVER, KERNEL, VERIFY
-from gpuyard.remote.parallel import in_parallel, wait_interruptibly
 
 
 def _replaces_driver(run: HostRun) -> bool:

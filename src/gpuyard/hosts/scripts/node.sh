@@ -75,6 +75,19 @@ upgrade_kubelet() {
   install_programs /usr/local/bin "$3"
   restart_unit kubelet.service
   wait_for 300 is_ready_with "$1" "$2" || fail "it is not Ready with the new kubelet; see journalctl -u kubelet"
+  [ "$(membership)" != control-plane ] || wait_for 300 runs_control_plane "$1" ||
+    fail "its control plane is not ready with the new kubelet; see journalctl -u kubelet"
+}
+
+# A new kubelet may give the four static pods other hashes, and then restarts them after the node is Ready.
+runs_control_plane() {
+  node=$1
+  set -- kubectl --kubeconfig /etc/kubernetes/admin.conf --cache-dir /run/gpuyard/kubectl --request-timeout 10s get
+  wanted=$("$@" --raw "/api/v1/nodes/$node/proxy/pods") || return 1
+  fields='{.metadata.annotations.kubernetes\.io/config\.hash} {.status.conditions[?(@.type=="Ready")].status}'
+  hashes=$("$@" pods -n kube-system -l tier=control-plane --field-selector "spec.nodeName=$node" \
+    -o "jsonpath={range .items[*]}$fields{\"\n\"}{end}" | sed -n 's/ True$//p')
+  [ -n "$hashes" ] && [ "$(printf %s "$wanted" | grep -oF "$hashes" | sort -u | wc -l)" -ge 4 ]
 }
 
 is_ready_with() {

@@ -15,6 +15,7 @@ from rich.progress import Progress
 from gpuyard.common.environment import pretend_source
 from gpuyard.common.errors import GpuyardError, NotFoundError
 from gpuyard.common.host_names import Target, parse_target
+from gpuyard.common.parallel import in_parallel
 from gpuyard.hosts.survey.reading import (
     Shell,
     Survey,
@@ -23,7 +24,6 @@ from gpuyard.hosts.survey.reading import (
     survey_host,
     survey_this_machine,
 )
-from gpuyard.remote.parallel import in_parallel
 from gpuyard.remote.ssh import Login, open_transport
 from gpuyard.remote.transport import PasswordNeededError, Transport
 from gpuyard.spec.schema import Ssh

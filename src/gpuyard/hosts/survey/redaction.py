@@ -34,7 +34,9 @@ _RUNTIME: _Keys = {
     "options": dict.fromkeys(_RUNC_OPTIONS),
 }
 _CRI: _Keys = {
-    **dict.fromkeys(("enable_cdi", "cdi_spec_dirs")),
+    **dict.fromkeys(("enable_cdi", "cdi_spec_dirs", "restrict_oom_score_adj", "disable_apparmor")),
+    "sandbox_image": None,
+    "pinned_images": {"sandbox": None},
     "cni": dict.fromkeys(("bin_dir", "bin_dirs")),
     "containerd": {"default_runtime_name": None, "snapshotter": None, "runtimes": {"*": _RUNTIME}},
 }
