@@ -97,6 +97,13 @@ class Objects:
     def claim(self) -> Json | None:
         return self._get(PersistentVolumeClaim, SERVER)
 
+    def hasten_binding(self) -> None:
+        """A claim that is made with its volume often misses it. It is tried again in 15 s, or on a change."""
+        if (claim := self.claim()) and claim.get("status", {}).get("phase") == "Pending":
+            change = {"metadata": {"annotations": {"gpuyard.io/awaited": "true"}}}
+            with _failing_to(f"annotate the claim {SERVER}"):
+                self._client.patch(PersistentVolumeClaim, SERVER, change, namespace=NAMESPACE)
+
     def volume_node(self) -> str | None:
         """The node that has the server's local volume."""
         volume = self._get(PersistentVolume, SERVER, None)

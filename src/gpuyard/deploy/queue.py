@@ -60,6 +60,7 @@ def install(spec: ClusterSpec, site: Site, say: Say) -> Installed:
         if (host := found.volume_host) and host.node != found.volume_node:
             host.transport.run(f"install -d -m 2770 -o {_SERVER_UID} -g {_SERVER_UID} {VOLUME_FOLDER}")
         release_on(site).install(CHART, found.values)
+        objects.hasten_binding()
     wait_for(lambda: objects.server_obstacle() or objects.agent_obstacle(), say)
     if found.values["server"]["serviceType"] == "LoadBalancer":
         wait_for(objects.balancer_obstacle, say)
