@@ -29,6 +29,7 @@ class GuestHost(BareHost):
         for command in (
             ["cp", "-a", CLUSTER_HOST.folder / "root", root],
             ["cp", "-a", modules.parent, root / "usr/lib"],
+            ["cp", "-a", CLUSTER_KERNEL.folder / "boot", root],
             ["cp", "-r", f"{self.folder}/upper/.", root],
             ["cp", "-a", self.folder / "sys", root / "opt/hardware"],
             ["chroot", root, "sh", "-ec", f"ldconfig; depmod {modules.name}"],

@@ -41,6 +41,13 @@ def test_a_host_with_cards_gets_the_modules_and_unlimited_locked_memory(surveyed
     assert findings(prepared.facts()) == ["ok: 2 of 2 ports active"]
 
 
+def test_a_software_device_without_a_card_gets_the_modules_too(surveyed):
+    host = surveyed().with_driver()
+    for name, text in {"state": "4: ACTIVE", "phys_state": "5: LinkUp", "link_layer": "Ethernet"}.items():
+        host.write(f"sys/class/infiniband/rxe0/ports/1/{name}", text)
+    assert host.plan(BARE).step("load-rdma").calls == (("modprobe", "-a", *MODULES[1:]),)
+
+
 def test_a_kernel_without_rdma_is_a_note_and_the_gpus_are_still_prepared(surveyed):
     host = with_cards(surveyed("debian-12").with_driver())
     plan = host.add(kernel_modules=host.kernel).plan(BARE)

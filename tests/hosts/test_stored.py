@@ -91,6 +91,12 @@ def test_dnfs_package_list_marks_what_is_locked(tmp_path):
     assert [line.split()[2:] for line in lines] == [[], ["held"], [], []]
 
 
+def test_a_failed_steps_output_is_shown_without_its_colours(tmp_path):
+    (tmp_path / "log").write_text("\x1b[0;37mCGROUPS_IO\x1b[0m: [missing]\a\r\n")
+    shown = subprocess.check_output(["sh"], input=f"{step_library()}last_lines log", cwd=tmp_path, text=True)
+    assert shown == "CGROUPS_IO: [missing]\n"
+
+
 def test_shellcheck_finds_nothing():
     shellcheck = require_tool(CONDA) / "bin/shellcheck"
     for script in (

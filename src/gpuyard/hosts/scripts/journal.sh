@@ -7,6 +7,9 @@ checksum() { if [ -e "$1" ]; then sha256sum < "$1" | cut -d' ' -f1; else echo ab
 tell() { printf '%s\n' "$*" >&3; }
 
 # locked FUNCTION ON_FAILURE
+# The end of a log, without colours and other control characters.
+last_lines() { tail -n 12 "$1" | sed 's/\x1b\[[0-9;]*[a-zA-Z]//g' | tr -cd '[:print:]\n' | cut -c 1-400; }
+
 # A step outlives a lost connection and Ctrl-C: a package manager that is cut off leaves a mess.
 locked() {
   trap '' HUP INT
@@ -19,7 +22,7 @@ locked() {
   (set -eu; "$1") < /dev/null > "$STATE/last-step.log" 2>&1 9>&-
   # shellcheck disable=SC2181
   [ $? != 0 ] || return 0
-  tail -n 12 "$STATE/last-step.log" | tr -cd '[:print:]\n' | cut -c 1-400
+  last_lines "$STATE/last-step.log"
   (set -eu; "$2") < /dev/null >> "$STATE/last-step.log" 2>&1 9>&- || echo "Rolling back failed too."
   exit 1
 }

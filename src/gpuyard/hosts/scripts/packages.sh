@@ -115,7 +115,7 @@ dry_run_install() {
   if try_install "$trial" "$@" > "$trial/log" 2>&1 < /dev/null; then
     sed -n 's/^note: //p' "$trial/log"
   else
-    fail "$(tail -n 12 "$trial/log" | tr -cd '[:print:]\n' | cut -c 1-400)"
+    fail "$(last_lines "$trial/log")"
   fi
 }
 
