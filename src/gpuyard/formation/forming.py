@@ -163,9 +163,12 @@ class Forming:
     def _found_cluster(self) -> None:
         founder = next(iter(self._fit(self._plan.leaders)), None)
         if founder and self._run_one(founder, self._plan.init_planner(founder), self._quiet):
-            self._access = Access(self._plan.spec, self._plan.roster.endpoint, [founder])
-            self.api = self._access.api
-            self._save_kubeconfig()
+            self._fetch_kubeconfig([founder])
+
+    def _fetch_kubeconfig(self, leaders: Sequence[Host]) -> None:
+        self._access = Access(self._plan.spec, self._plan.roster.endpoint, leaders)
+        self.api = self._access.api
+        self._save_kubeconfig()
 
     def _upgrade(self, api: Api) -> bool:
         """Bring the nodes to the wanted release, and return whether all have it."""
@@ -198,12 +201,14 @@ class Forming:
         if plan.is_upgrade:
             api.update_config(image_settings(plan.bundle.contents))
         stale.sort(key=lambda host: not host.facts.is_unfinished("upgrade"))
-        return all(
-            self._run_one(
-                host, plan.control_plane_upgrader(host, plan.is_upgrade and host is stale[0]), self._quiet
-            )
-            for host in stale
-        )
+        for host in stale:
+            planner = plan.control_plane_upgrader(host, plan.is_upgrade and host is stale[0])
+            if not self._run_one(host, planner, self._quiet):
+                return False
+        if stale:
+            # kubeadm has renewed the administrator's certificate.
+            self._fetch_kubeconfig(self._found.leaders)
+        return True
 
     def _join(self, api: Api) -> None:
         if not (joining := [host for host in self._managed() if not is_joined(host.facts)]):
