@@ -6,19 +6,35 @@ They take turns, so that the machine's load affects all alike. TASKS, JOBS and R
 import os
 import statistics
 import subprocess
+import sys
+import tempfile
 import time
 from collections import Counter
+from contextlib import closing
+from pathlib import Path
 
 from gpuyard.client import Client
 from tests.benchmarks.peers.measure import timed
 from tests.benchmarks.results import Result, report
 from tests.benchmarks.throughput import PEERS, own_server
+from tests.support.machines import a100_box
+from tests.support.shared_machine import SharedMachine
 from tests.tools.prepare import prepare
 from tests.tools.table import HYPERQUEUE
 
 TASKS, JOBS = int(os.environ.get("TASKS", "5000")), int(os.environ.get("JOBS", "10000"))
 ROUNDS = int(os.environ.get("ROUNDS", "2"))
 QUIET = {"name": "true", "stdout_path": "/dev/null", "merge_output": True}
+_AS_A_USER = f"""
+import time
+from gpuyard.client import Client
+client = Client()
+for tasks in (1, {TASKS}):
+    start = time.perf_counter()
+    job = client.wait(client.submit(["true"], tasks=f"1-{{tasks}}", **{QUIET})["id"])
+    assert job["state"] == "succeeded", job
+print(time.perf_counter() - start)
+"""
 
 
 def array(client):
@@ -45,6 +61,15 @@ def own_seconds(work, slots):
     return seconds
 
 
+def service_seconds(slots):
+    """The array under the system service, where each task runs as its owner in cgroups of its own."""
+    with tempfile.TemporaryDirectory() as name:
+        a100_box(Path(name, "box"))
+        with closing(SharedMachine(Path(name), f"slots = {slots}", has_cgroups=True)) as machine:
+            command = machine.command("alice", f"exec {sys.executable} -")
+            return float(subprocess.check_output(command, input=_AS_A_USER, text=True))
+
+
 def hyperqueue_seconds(work, slots, count):
     command = [prepare(HYPERQUEUE) / "bin/python", PEERS / "hq.py", work, str(slots), str(count)]
     result = subprocess.run(command, capture_output=True, text=True, env={"PATH": "/usr/bin:/bin"})
@@ -59,10 +84,11 @@ def median_rates(count, rounds, *measures):
 
 
 def array_results(slots):
-    own, peer, xargs = median_rates(
+    own, service, peer, xargs = median_rates(
         TASKS,
         ROUNDS,
         lambda: own_seconds(array, slots),
+        lambda: service_seconds(slots),
         lambda: hyperqueue_seconds("array", slots, TASKS),
         lambda: timed(
             ["xargs", f"-P{slots}", "-n1", "true"], input=b"x\n" * TASKS, env={"PATH": "/usr/bin:/bin"}
@@ -72,6 +98,13 @@ def array_results(slots):
     return [
         Result(f"Array on {slots} slots, against HyperQueue", own / peer, 2, True, figures),
         Result(f"Array on {slots} slots, against xargs", own / xargs, 0.5, True, figures),
+        Result(
+            f"Array on {slots} slots under the system service, against HyperQueue",
+            service / peer,
+            2,
+            True,
+            f"gpuyard {service:,.0f} tasks/s",
+        ),
     ]
 
 

@@ -2,10 +2,13 @@
 
 import os
 import signal
+from contextlib import closing
 
 import pytest
 
+from tests.cluster.cgroups import missing_cgroups
 from tests.support.machines import a100_box
+from tests.support.requirements import require
 from tests.support.shared_machine import SharedMachine
 from tests.support.waiting import until
 
@@ -55,6 +58,20 @@ def test_a_job_that_hangs_on_its_input_file_can_be_suspended_and_cancelled(yard)
     yard.wait_for("job", "running")
     yard.out(f"qmod -sj {job}; gpuyard cancel {job}")
     assert yard.wait_for("job", "cancelled")["signal"] == signal.SIGTERM
+
+
+def test_each_task_and_its_commands_have_cgroups_of_their_own_which_the_launcher_leaves(tmp_path):
+    require(not missing_cgroups(), missing_cgroups())
+    a100_box(tmp_path / "box")
+    own = "grep :devices: /proc/self/cgroup"
+    script = f"""{own}; gpuyard exec $JOB_ID.$SGE_TASK_ID -- {own} 2> /dev/null
+        until grep -q ":devices:/gpuyard$" /proc/$PPID/cgroup; do :; done"""
+    with closing(SharedMachine(tmp_path, "slots = 1", has_cgroups=True)) as machine:
+        machine.out("alice", f"echo '{script}' | qsub -sync y -V -cwd -j y -o seen -t 1-2 -l h_rt=60")
+        first, its_command, second, _ = (machine.jobs_folder("alice") / "seen").read_text().split()
+        assert ":/gpuyard/" in first
+        assert first == its_command != second
+        assert machine.out("root", "find /sys/fs/cgroup/*/gpuyard -mindepth 1 -type d") == ""
 
 
 @pytest.fixture(scope="module")

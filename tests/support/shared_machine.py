@@ -2,12 +2,14 @@
 
 import json
 import os
+import secrets
 import signal
 import subprocess
 import sys
 from contextlib import suppress
 from pathlib import Path
 
+from tests.cluster.cgroups import end_cgroups, make_cgroups
 from tests.support.requirements import require_program, require_root
 from tests.support.waiting import until
 from tests.support.yard import GPUYARD
@@ -15,21 +17,26 @@ from tests.support.yard import GPUYARD
 # What the namespaces see of the test's folder.
 INSIDE = Path("/run/site")
 PATH = f"{GPUYARD.parent}:/usr/local/bin:/usr/bin:/bin:/usr/sbin"
+_JOIN_CGROUPS = 'while read -r cgroup; do echo $$ > "$cgroup/cgroup.procs"; done < "$0/cgroups"; exec "$@"'
 
 
 class SharedMachine:
     """alice is in the group vision, carol in ops, and all three in lab. `folder/box` is its hardware."""
 
-    def __init__(self, folder, config, enter_network=("unshare", "-n"), options=""):
+    def __init__(self, folder, config, enter_network=("unshare", "-n"), options="", has_cgroups=False):
         require_root()
         require_program("curl", "ip")
         self.folder, self.log = folder, folder / "serve.log"
         self._options = options
         folder.chmod(0o755)
+        self._join = ["sh", "-ec", _JOIN_CGROUPS, folder] if has_cgroups else []
+        if has_cgroups:
+            make_cgroups(folder, f"gpuyard-test-{secrets.token_hex(4)}")
+        script = Path(__file__).with_suffix(".sh")
         self.configure(config)
         keep = dict.fromkeys((Path(__file__).parents[2] / "src", Path(sys.base_prefix), Path(sys.prefix)))
         self._keeper = subprocess.Popen(
-            [*enter_network, "unshare", "-mu", "bash", Path(__file__).with_suffix(".sh"), folder, *keep],
+            [*self._join, *enter_network, "unshare", "-muC", "bash", script, folder, *keep],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             umask=0o022,
@@ -39,7 +46,7 @@ class SharedMachine:
 
     def configure(self, config):
         # The machine's own cgroups are not the test's to change.
-        (self.folder / "config.toml").write_text(f"cgroups = false\n{config}")
+        (self.folder / "config.toml").write_text(config if self._join else f"cgroups = false\n{config}")
 
     def command(self, user, script):
         home = "/" if user == "root" else f"/home/{user}"
@@ -52,7 +59,8 @@ class SharedMachine:
             "LANG": "C.UTF-8",
         }
         return [
-            *("nsenter", "-t", str(self._keeper.pid), "-m", "-u", "-n"),
+            *self._join,
+            *("nsenter", "-t", str(self._keeper.pid), "-m", "-u", "-n", "-C"),
             *("setpriv", "--reuid", user, "--regid", "root" if user == "root" else "lab", "--init-groups"),
             *(
                 "env",
@@ -100,3 +108,4 @@ class SharedMachine:
                     os.kill(int(pid), signal.SIGKILL)
         self.server.wait()
         self._keeper.communicate()
+        end_cgroups(self.folder)

@@ -1,5 +1,5 @@
 #!/bin/bash
-# usage: unshare -mun shared_machine.sh FOLDER KEEP...
+# usage: unshare -munC shared_machine.sh FOLDER KEEP...
 # Turns these namespaces into a machine with users of its own, whose files are in FOLDER.
 # Each KEEP stays readable to those users, wherever it is.
 set -euo pipefail
@@ -11,6 +11,13 @@ hostname node001
 mount -t tmpfs -o mode=755 none /run
 mkdir /run/site
 mount --bind "$folder" /run/site
+if [ -e "$folder/hierarchies" ]; then
+  mount -t tmpfs -o mode=755 none /sys/fs/cgroup
+  while read -r hierarchy type options; do
+    mkdir "/sys/fs/cgroup/$hierarchy"
+    mount -t "$type" -o "$options" cgroup "/sys/fs/cgroup/$hierarchy"
+  done < "$folder/hierarchies"
+fi
 
 cp -a /etc /run/etc
 mount --bind /run/etc /etc
