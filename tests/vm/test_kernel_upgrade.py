@@ -23,6 +23,8 @@ def offer_cloud_kernel(site, root):
     needed = [*(root / "boot").glob("[vi]*"), *modules.rglob("qemu_fw_cfg.ko"), *modules.glob("modules.*")]
     files = {str(path.relative_to(root)): path for path in needed} | {"DEBIAN/postinst": "#!/bin/sh\n"}
     build_package(www := site.folder / "www", f"linux-image-{modules.name}", "1", files)
+    # The guest has headers, so its next kernel gets them too.
+    build_package(www, f"linux-headers-{modules.name}", "1")
     (www / "Packages").write_bytes(subprocess.check_output(["apt-ftparchive", "packages", "."], cwd=www))
     return modules.name
 
