@@ -175,6 +175,7 @@ class Forming:
         nodes = [host for host in self._plan.nodes if self._plan.is_managed(host) and is_joined(host.facts)]
         leaders = [host for host in nodes if host in self._plan.leaders]
         workers = [host for host in nodes if host not in leaders]
+        old_leaders = [host for host in leaders if self._plan.kubelet_upgrader(host)(host.facts).steps]
         is_going = self._upgrade_control_plane(api, leaders, nodes)
 
         def upgrade_kubelet(host: Host) -> None:
@@ -187,6 +188,9 @@ class Forming:
                 is_going = False
 
         in_parallel(upgrade_kubelet, self._fit(leaders), 1)
+        if is_going and old_leaders and self._fit(leaders) == leaders:
+            # Each `kubeadm upgrade` there has renewed the administrator's certificate.
+            self._fetch_kubeconfig(self._found.leaders)
         in_parallel(upgrade_kubelet, self._fit(workers), self._draining.at_once)
         if not is_going:
             self._halt(filter(self._plan.is_new, self._found.hosts), _UPGRADE_STOPPED)
@@ -201,14 +205,12 @@ class Forming:
         if plan.is_upgrade:
             api.update_config(image_settings(plan.bundle.contents))
         stale.sort(key=lambda host: not host.facts.is_unfinished("upgrade"))
-        for host in stale:
-            planner = plan.control_plane_upgrader(host, plan.is_upgrade and host is stale[0])
-            if not self._run_one(host, planner, self._quiet):
-                return False
-        if stale:
-            # kubeadm has renewed the administrator's certificate.
-            self._fetch_kubeconfig(self._found.leaders)
-        return True
+        return all(
+            self._run_one(
+                host, plan.control_plane_upgrader(host, plan.is_upgrade and host is stale[0]), self._quiet
+            )
+            for host in stale
+        )
 
     def _join(self, api: Api) -> None:
         if not (joining := [host for host in self._managed() if not is_joined(host.facts)]):

@@ -57,6 +57,7 @@ def split_words(line: str) -> list[str]:
 def unread_lines(script: str) -> list[str]:
     """Warn of the first line of each sort that looks like an option, and is not read."""
     header, warnings = header_of(script), list[str]()
+    # Most scripts have the prefix only where it counts, and then `re` need not be imported.
     if script.count(PREFIX) == f"\n{header}".count(f"\n{PREFIX}"):
         return warnings
     if found := re.search(rf"(?m)^[^\S\n]+{PREFIX}\s+-", header):

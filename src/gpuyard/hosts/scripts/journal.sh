@@ -6,10 +6,10 @@ STATE=/var/lib/gpuyard
 checksum() { if [ -e "$1" ]; then sha256sum < "$1" | cut -d' ' -f1; else echo absent; fi; }
 tell() { printf '%s\n' "$*" >&3; }
 
-# locked FUNCTION ON_FAILURE
 # The end of a log, without colours and other control characters.
 last_lines() { tail -n 12 "$1" | sed 's/\x1b\[[0-9;]*[a-zA-Z]//g' | tr -cd '[:print:]\n' | cut -c 1-400; }
 
+# locked FUNCTION ON_FAILURE
 # A step outlives a lost connection and Ctrl-C: a package manager that is cut off leaves a mess.
 locked() {
   trap '' HUP INT
