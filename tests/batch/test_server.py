@@ -115,8 +115,8 @@ def test_another_users_home_is_refused(yard):
 
 def test_a_client_sends_nothing_to_another_users_server(yard):
     require_root()
-    with socket.socket(socket.AF_UNIX) as impostor, yard.home.socket_address() as address:
-        impostor.bind(address)
+    with socket.socket(socket.AF_UNIX) as impostor:
+        yard.home.at_socket(impostor.bind)
         os.seteuid(NOBODY)
         try:
             impostor.listen()
@@ -132,10 +132,10 @@ def test_a_private_server_knows_its_peer_and_serves_no_other_user(yard):
     yard.serve()
     yard.home.path.chmod(0o711)
     yard.home.socket.chmod(0o666)
-    with socket.socket(socket.AF_UNIX) as connection, yard.home.socket_address() as address:
+    with socket.socket(socket.AF_UNIX) as connection:
         os.seteuid(NOBODY)
         try:
-            connection.connect(address)
+            yard.home.at_socket(connection.connect)
         finally:
             os.seteuid(0)
         connection.sendall(b"GET /v1/jobs HTTP/1.0\r\n\r\n")

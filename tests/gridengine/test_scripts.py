@@ -15,6 +15,7 @@ from gpuyard.common.units import parse_memory, parse_time
 from gpuyard.dialects.gridengine.options import Options, UsageError
 from gpuyard.jobs.patterns import name_matches
 from tests.gridengine.transcripts import read_steps
+from tests.support.command import SLOW_MODULES
 
 HOUR = 3600
 # Name (by default the file's), GPUs, slots, run time and tasks.
@@ -196,9 +197,7 @@ def test_a_usual_submission_needs_none_of_the_slow_modules(yard):
         program = "import sys; before = {*sys.modules}; from gpuyard.gridengine.qsub import main"
         program += "; status = main(); print(*{*sys.modules} - before); sys.exit(status)"
         modules = {*yard.out(f"{sys.executable} -c '{program}' -h {words}").split()}
-        assert modules & {"gpuyard.client.http", "re", "enum", "json", "socket", "pathlib"} == {
-            "gpuyard.client.http"
-        }
+        assert modules & {"gpuyard.client.http", *SLOW_MODULES} == {"gpuyard.client.http"}
 
 
 def test_a_command_of_gpuyard_imports_no_other(yard):

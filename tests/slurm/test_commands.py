@@ -9,6 +9,7 @@ from contextlib import closing
 import pytest
 
 from gpuyard.dialects.slurm.commands import COMMANDS, link_commands
+from tests.support.command import SLOW_MODULES
 from tests.support.machines import a100_box
 from tests.support.shared_machine import INSIDE, SharedMachine
 from tests.support.waiting import until
@@ -31,7 +32,7 @@ def test_a_usual_submission_needs_none_of_the_slow_modules(yard):
     program = "import sys; before = {*sys.modules}; from gpuyard.slurm.main import main"
     program += "; status = main(); print(*{*sys.modules} - before); sys.exit(status)"
     modules = {*yard.out(f"{sys.executable} -c '{program}' sbatch -H job.sh").split()}
-    assert modules & {"gpuyard.client.http", "re", "typing", "json", "socket"} == {"gpuyard.client.http"}
+    assert modules & {"gpuyard.client.http", *SLOW_MODULES} == {"gpuyard.client.http"}
 
 
 def test_a_job_of_another_dialect_keeps_its_path_and_is_listed(yard):

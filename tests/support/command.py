@@ -16,3 +16,7 @@ def gpuyard(*arguments, **options):
         **options,
     }
     return subprocess.run([GPUYARD, *map(str, arguments)], **options)
+
+
+SLOW_MODULES = ("re", "enum", "typing", "json", "socket", "pathlib", "collections", "contextlib", "functools")
+"""A usual `qsub` or `sbatch` imports none of these."""

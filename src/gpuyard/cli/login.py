@@ -8,7 +8,8 @@ import typer
 
 from gpuyard.cli.console import print_table, say
 from gpuyard.client.connection import LOGIN_OVERRIDES, Connection
-from gpuyard.client.saved_logins import changing_logins, forget_login, read_logins
+from gpuyard.client.login_changes import changing_logins, forget_login
+from gpuyard.client.saved_logins import read_logins
 from gpuyard.common.errors import GpuyardError, NotFoundError
 
 _LONGEST_LINK = 4096

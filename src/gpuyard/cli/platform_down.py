@@ -7,7 +7,7 @@ from functools import partial
 from gpuyard.cli import host_options
 from gpuyard.cli.platform_changes import interruptible, present_plan, report_outcomes
 from gpuyard.cli.platform_survey import Survey
-from gpuyard.client.saved_logins import forget_login
+from gpuyard.client.login_changes import forget_login
 from gpuyard.common.errors import GpuyardError
 from gpuyard.common.text import counted, listed
 from gpuyard.platforms.apply import Applier, apply_lock

@@ -17,7 +17,8 @@ from gpuyard.client.embedded import READY
 from gpuyard.common.database_urls import DATABASE_VARIABLE, checked_url
 from gpuyard.common.environment import pretend_source
 from gpuyard.common.labels import DNS_NAME
-from gpuyard.jobs.home import SHARED_CONFIG, Home
+from gpuyard.common.text import is_number
+from gpuyard.jobs.home import Home
 
 _MAX_LOG_BYTES = 10 << 20
 
@@ -102,7 +103,7 @@ def serve(
 
     home, pretend = Home.system() if system else Home.private(), pretend_source()
     if in_cluster:
-        home.config, home.is_shared = Path(SHARED_CONFIG), True
+        home.share()
 
     def on_ready() -> None:
         if on_demand:
@@ -139,7 +140,7 @@ def _print_unit(options: Mapping[str, str | None]) -> None:
 
 def _parse_address(text: str) -> tuple[str, int]:
     host, _, port = text.rpartition(":")
-    if not host or not (port.isascii() and port.isdigit()) or len(port) > 5 or int(port) > 65535:
+    if not host or not is_number(port, 5) or int(port) > 65535:
         raise typer.BadParameter("give HOST:PORT, such as 127.0.0.1:8750", param_hint="--listen")
     return host.strip("[]"), int(port)
 

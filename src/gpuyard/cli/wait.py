@@ -14,7 +14,7 @@ from gpuyard.client.connection import Connection
 from gpuyard.client.fetch import bring_back
 from gpuyard.common.errors import NotFoundError
 from gpuyard.common.json_types import Json
-from gpuyard.common.text import printable
+from gpuyard.common.text import is_number, printable
 
 _TIMED_OUT = 124
 
@@ -50,7 +50,7 @@ def wait(
 
 def _find(server: Connection, word: str) -> list[int]:
     """A name or pattern stands for the caller's active jobs, and for the latest job of each name."""
-    if word.isascii() and word.isdigit() and len(word) < 19:
+    if is_number(word, 18):
         return [server.request("GET", f"/v1/jobs/{word}")["id"]]
     owner = server.request("GET", "/v1/server")["user"]
     jobs = server.pages("/v1/jobs", "jobs", all=True, owner=owner)

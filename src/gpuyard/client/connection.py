@@ -1,11 +1,10 @@
 """Finding the server, and making one connection to it for each request."""
 
+from __future__ import annotations
+
 import _socket
 import os
 import time
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import closing, suppress
-from functools import cache, partial
 
 from gpuyard.client import embedded
 from gpuyard.client.http import (
@@ -38,6 +37,7 @@ from gpuyard.jobs.home import Home
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     import socket
+    from collections.abc import Iterable, Iterator, Mapping
 
     from gpuyard.client.relayed import Relayed
     from gpuyard.client.remote import Remote
@@ -76,14 +76,14 @@ class Connection:
             self.remote = remote.Remote(url, token)
 
     @classmethod
-    def from_environment(cls) -> "Connection":
+    def from_environment(cls) -> Connection:
         if not any(map(os.environ.get, LOGIN_OVERRIDES)) and (saved := read_logins())["current"]:
             return cls.from_login(saved["current"], saved["logins"][saved["current"]])
         url, token = (os.environ.get(name, "").strip() for name in (SERVER_VARIABLE, TOKEN_VARIABLE))
         return cls(Home.find(), pretend_source(), url, token)
 
     @classmethod
-    def from_login(cls, url: str, login: Json) -> "Connection":
+    def from_login(cls, url: str, login: Json) -> Connection:
         from gpuyard.client import remote
 
         server = cls(Home.private())
@@ -102,18 +102,18 @@ class Connection:
         limit_s: float = TIMEOUT_S,
     ) -> Json:
         """Send a request without retries. With `start`, a private server is started if none runs."""
-        with closing(self._connect(start, limit_s)) as connection:
-            return self._exchange(connection, self.encode(method, path, body, headers), limit_s)
+        request = self.encode(method, path, body, headers)
+        return self._exchange(self._connect(start, limit_s), request, limit_s)
 
     def _exchange(self, connection: _socket.socket, request: bytes, limit_s: float = TIMEOUT_S) -> Json:
-        answer = exchange(connection, request, partial(self._check_on_server, request), limit_s)
+        answer = exchange(connection, request, lambda: self._check_on_server(request), limit_s)
         self._has_said_waiting = False
         return answer
 
     def begin(self, connection: _socket.socket, path: str) -> bytes:
         """Ask for a stream, and return its first byte."""
         request = self.encode("GET", path)
-        return send(connection, request, partial(self._check_on_server, request), TIMEOUT_S)
+        return send(connection, request, lambda: self._check_on_server(request), TIMEOUT_S)
 
     def _check_on_server(self, request: bytes) -> None:
         """Tell a request that waits for a job from a server that is frozen, and say so if it is."""
@@ -122,10 +122,9 @@ class Connection:
         request_id = request.partition(f"{_REQUEST_ID}: ".encode())[2][:16].decode() if self.remote else None
         try:
             probe = self.remote.connect(lambda: None, QUIET_S) if self.remote else self._connect(False)
-            with closing(probe):
-                answer = exchange(
-                    probe, self.encode("GET", "/livez" + query(request=request_id)), limit_s=QUIET_S
-                )
+            answer = exchange(
+                probe, self.encode("GET", "/livez" + query(request=request_id)), limit_s=QUIET_S
+            )
         except SilenceError:
             self._say_waiting()
         except GpuyardError:
@@ -139,7 +138,7 @@ class Connection:
             say(_WAITING)
         self._has_said_waiting = True
 
-    def open(self, start: bool = True, limit_s: float = TIMEOUT_S) -> "socket.socket":
+    def open(self, start: bool = True, limit_s: float = TIMEOUT_S) -> socket.socket:
         """Connect for a stream."""
         import socket
 
@@ -201,8 +200,10 @@ class Connection:
         folders = {cwd for each in jobs if isinstance(cwd := each.get("cwd"), str)}
         # The server goes by a folder's path, and would take this machine's /home for the cluster's.
         if not any(map(self.has_only_here, folders)):
-            with suppress(FolderNeededError):
+            try:
                 return self._submit(job, key, path)
+            except FolderNeededError:
+                pass
         from gpuyard.client.folder import with_folders  # Importing tarfile is slow.
 
         return self._submit(with_folders(self, job), key, path)
@@ -224,9 +225,8 @@ class Connection:
         while True:
             connection = None
             try:
-                with closing(self._connect()) as connection:
-                    was_sent = True
-                    return self._exchange(connection, request)
+                connection, was_sent = self._connect(), True
+                return self._exchange(connection, request)
             except KeyboardInterrupt:
                 if was_sent:
                     say("the job may be queued all the same; see `gpuyard jobs` once the server answers")
@@ -303,11 +303,14 @@ class Connection:
 
 def stop_server(home: Home) -> bool:
     """Stop the home's server and wait for its end. Return False if none was running."""
+    from contextlib import suppress
+    from functools import cache
+
     is_asked = False
     for _ in embedded.polling(TIMEOUT_S):
         # A server that is starting, or already stopping, holds the lock without listening.
         if not is_asked and (connection := embedded.connect(home)):
-            with closing(connection), suppress(ServerGoneError):
+            with suppress(ServerGoneError):
                 exchange(
                     connection, encode("POST", "/v1/server/stop", None, {}), cache(lambda: say(_WAITING))
                 )

@@ -23,8 +23,7 @@ def connect(home: Home) -> _socket.socket | None:
     """Connect to the home's server, after checking who owns it. Return None if no server listens."""
     connection = _socket.socket(_socket.AF_UNIX)
     try:
-        with home.socket_address() as address:
-            connection.connect(address)
+        home.at_socket(connection.connect)
     except (FileNotFoundError, NotADirectoryError, ConnectionRefusedError):
         connection.close()
         return None

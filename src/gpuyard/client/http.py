@@ -3,16 +3,20 @@
 Even `socket` would add a tenth, so a request uses the sockets of `_socket`, on which that module is built.
 """
 
+from __future__ import annotations
+
 import _socket
 import os
 import sys
 import time
-from collections.abc import Callable, Mapping
-from contextlib import suppress
 
 from gpuyard.common import quick_json
 from gpuyard.common.errors import FolderNeededError, ForbiddenError, GpuyardError, NotFoundError, RefusedError
 from gpuyard.common.json_types import Json
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Iterator, Mapping
 
 # Longer than a poll for output, and than a server's first scan of a slow driver.
 TIMEOUT_S = 120
@@ -65,9 +69,11 @@ def encode(method: str, target: str, body: object, headers: Mapping[str, str]) -
 
 
 def say(message: str) -> None:
-    if sys.stderr:
-        with suppress(OSError):
+    try:
+        if sys.stderr:
             print(f"gpuyard: {message}", file=sys.stderr, flush=True)
+    except OSError:
+        return
 
 
 def exchange(
@@ -76,8 +82,11 @@ def exchange(
     on_quiet: Callable[[], None] = lambda: None,
     limit_s: float = TIMEOUT_S,
 ) -> Json:
-    """Send a request and read its answer. See `send` for the other arguments."""
-    return read_answer(connection, send(connection, request, on_quiet, limit_s))
+    """Send a request, read its answer, and close the connection. See `send` for the other arguments."""
+    try:
+        return read_answer(connection, send(connection, request, on_quiet, limit_s))
+    finally:
+        connection.close()
 
 
 def send(connection: _socket.socket, request: bytes, on_quiet: Callable[[], None], limit_s: float) -> bytes:
@@ -110,12 +119,8 @@ def send(connection: _socket.socket, request: bytes, on_quiet: Callable[[], None
 def read_answer(connection: _socket.socket, start: bytes) -> Json:
     if not start:
         raise HungUpError()
-    parts = [start]
     try:
-        with suppress(ConnectionError):
-            while part := connection.recv(1 << 20):
-                parts.append(part)
-        response = b"".join(parts)
+        response = b"".join([start, *_until_closed(connection)])
         status = int(response[9:12])
         answer: Json = quick_json.loads(response.partition(b"\r\n\r\n")[2].decode())
     except TimeoutError as error:
@@ -128,6 +133,14 @@ def read_answer(connection: _socket.socket, start: bytes) -> Json:
     if message and answer.get("standby"):
         raise OutageError(message)
     raise _ERRORS.get(status, GpuyardError)(message or f"the server answered {status}")
+
+
+def _until_closed(connection: _socket.socket) -> Iterator[bytes]:
+    try:
+        while part := connection.recv(1 << 20):
+            yield part
+    except ConnectionError:
+        return
 
 
 def query(**values: object) -> str:

@@ -12,8 +12,8 @@ from typing import NamedTuple
 from urllib.parse import urlsplit
 
 from gpuyard.client.connection import Connection
+from gpuyard.client.login_changes import changing_logins
 from gpuyard.client.remote import CONNECT_TIMEOUT_S
-from gpuyard.client.saved_logins import changing_logins
 from gpuyard.common.errors import GpuyardError, RefusedError
 from gpuyard.common.json_types import Json
 from gpuyard.common.pasted import lookalike_hint

@@ -6,8 +6,6 @@
 """
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 from gpuyard.common import quick_json
 from gpuyard.common.errors import GpuyardError
@@ -57,32 +55,3 @@ def _is_whole(login: Json) -> bool:
         and isinstance(login["certificate"], str | None)
         and isinstance(login["cluster"], dict | None)
     )
-
-
-@contextmanager
-def changing_logins() -> Iterator[Json]:
-    """Yield the file's content under a lock, and write it back."""
-    import json
-    from pathlib import Path
-
-    from gpuyard.common.files import replace_file, updating
-
-    path = Path(logins_file())
-    with updating(path):
-        saved = read_logins()
-        yield saved
-        if not saved["logins"]:
-            path.unlink(missing_ok=True)
-            return
-        umask = os.umask(0o077)
-        try:
-            replace_file(path, json.dumps(saved, indent=2).encode() + b"\n")
-        finally:
-            os.umask(umask)
-
-
-def forget_login(url: str) -> None:
-    with changing_logins() as saved:
-        saved["logins"].pop(url, None)
-        if saved["current"] == url:
-            saved["current"] = None

@@ -1,8 +1,9 @@
 """Building the body of a submission from sbatch's options and a script."""
 
+from __future__ import annotations
+
 import os
 import resource
-from collections.abc import Sequence
 
 from gpuyard.client.context import (
     caller_environment,
@@ -13,11 +14,16 @@ from gpuyard.client.context import (
 )
 from gpuyard.common import lazy_re as re
 from gpuyard.common.json_types import Json
+from gpuyard.common.text import is_number
 from gpuyard.dialects.slurm.directives import directives, has_directives, header_of
 from gpuyard.dialects.slurm.export import exported, exports_all, given_names, outside_any_job
 from gpuyard.dialects.slurm.getopt import UsageError
 from gpuyard.dialects.slurm.options import Options
 from gpuyard.dialects.slurm.submission import option_fields
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Sequence
 
 __all__ = ["batch_job", "has_directives", "job_fields", "script_options", "submission"]
 
@@ -153,7 +159,7 @@ def _login_environment(own: dict[str, str]) -> dict[str, str]:
 
 def _read_export_file(name: str) -> dict[str, str]:
     try:
-        with open(int(name) if name.isdecimal() and len(name) < 9 else name, "rb", closefd=True) as file:
+        with open(int(name) if is_number(name, 8) else name, "rb", closefd=True) as file:
             data = file.read(_MAX_EXPORT_BYTES + 1)
     except OSError as error:
         raise UsageError(f"can't read --export-file={name}: {error.strerror}", 1) from error

@@ -1,7 +1,12 @@
 """The loop that tries something again, or polls for it, with growing pauses and a time limit."""
 
-from collections.abc import Callable, Iterator
+from __future__ import annotations
+
 from time import monotonic, sleep
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Iterator
 
 
 def pauses(first_s: float = 0.1, longest_s: float = 5.0) -> Iterator[float]:

@@ -1,9 +1,12 @@
 """Wording shared by messages."""
 
-from collections import Counter
-from collections.abc import Iterable
+from __future__ import annotations
 
 from gpuyard.common import lazy_re as re
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterable
 
 # People leave a password's `@` and `/` unescaped, so all up to the last `@` goes.
 _URL_USER = r"://\S{0,2000}@"
@@ -16,7 +19,13 @@ def counted(number: int, noun: str) -> str:
 
 def tally(states: Iterable[str]) -> str:
     """Count each state, as in `2 changed, 1 failed`."""
-    return ", ".join(f"{count} {state}" for state, count in Counter(states).items())
+    states = list(states)
+    return ", ".join(f"{states.count(state)} {state}" for state in dict.fromkeys(states))
+
+
+def is_number(text: str, most_digits: int) -> bool:
+    """Whether it is a whole number in ASCII digits. `str.isdigit` takes some that `int` refuses."""
+    return text.isascii() and text.isdigit() and len(text) <= most_digits
 
 
 def printable(text: str) -> str:

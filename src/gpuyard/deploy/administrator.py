@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from gpuyard.client import invitations
 from gpuyard.client.connection import Connection
 from gpuyard.client.http import ServerGoneError
-from gpuyard.client.saved_logins import changing_logins, forget_login, read_logins
+from gpuyard.client.login_changes import changing_logins, forget_login
+from gpuyard.client.saved_logins import read_logins
 from gpuyard.common.errors import GpuyardError
 from gpuyard.common.json_types import Json
 from gpuyard.common.retry import Retrier

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from gpuyard.client.connection import LOGIN_OVERRIDES, Connection
-from gpuyard.client.saved_logins import forget_login
+from gpuyard.client.login_changes import forget_login
 from gpuyard.common.environment import user_state_folder
 from gpuyard.common.errors import GpuyardError, HostError, RefusedError
 from gpuyard.common.labels import POOL_LABEL

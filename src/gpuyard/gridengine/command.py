@@ -1,8 +1,9 @@
 """What all Grid Engine commands share: reading flags, printing, and turning errors into exit statuses."""
 
+from __future__ import annotations
+
 import os
 import sys
-from collections.abc import Callable, Iterable, Mapping
 
 from gpuyard import __version__
 from gpuyard.client.http import ServerGoneError
@@ -10,6 +11,10 @@ from gpuyard.common.errors import GpuyardError
 from gpuyard.common.garbage import collect_rarely
 from gpuyard.common.text import printable
 from gpuyard.dialects.gridengine.options import UsageError
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Iterable, Mapping
 
 OPTIONAL = -1
 

@@ -19,7 +19,7 @@ from functools import cache
 from gpuyard.client.connection import Connection
 from gpuyard.common.errors import GpuyardError
 from gpuyard.common.json_types import Json
-from gpuyard.common.text import printable
+from gpuyard.common.text import is_number, printable
 from gpuyard.common.units import format_size
 from gpuyard.dialects.gridengine.options import UsageError, date_time
 from gpuyard.gridengine.command import OPTIONAL, read_flags, run
@@ -89,7 +89,7 @@ def _qacct(words: list[str]) -> int:
     end = date_time(flags["-e"]) if "-e" in flags else float("inf")
     wanted = flags.get("-j", "")
     number, _, tasks = wanted.partition(".")
-    job = int(number) if number.isdecimal() and len(number) < 19 else None
+    job = int(number) if is_number(number, 18) else None
     chosen = parse_range(flags.get("-t") or tasks) if "-t" in flags or (job and tasks) else None
     name = wanted if job is None else ""
     filters = {"job": job, "since": begin, "name": _literal(name), "owner": _literal(flags.get("-o", ""))}

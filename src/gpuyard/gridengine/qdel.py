@@ -5,11 +5,15 @@ Ends jobs, or takes them out of the queue.
 Example: qdel 7 8.1-10
 """
 
-from collections.abc import Iterator
+from __future__ import annotations
 
 from gpuyard.common.json_types import Json
 from gpuyard.gridengine.command import run, warn
 from gpuyard.gridengine.selection import act, read_jobs, subject
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterator
 
 
 def main() -> int:

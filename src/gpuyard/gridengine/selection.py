@@ -1,14 +1,15 @@
 """Selecting jobs and tasks for qdel, qhold, qrls and qmod, and reporting what happened to them."""
 
-from collections.abc import Callable, Iterable
+from __future__ import annotations
 
 from gpuyard.client.connection import Connection
 from gpuyard.common.json_types import Json
 from gpuyard.dialects.gridengine.options import UsageError
 from gpuyard.gridengine.command import print_error, read_flags, split_list
 
-Describe = Callable[[str, Json], Iterable[str]]
-"""A function that takes the caller's name and one job's result, and gives the lines to print."""
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Iterable
 
 
 def read_jobs(words: list[str], arity: dict[str, int]) -> tuple[dict[str, str], list[str]]:
@@ -30,10 +31,11 @@ def act(
     action: str,
     jobs: list[str],
     users: str,
-    describe: Describe,
+    describe: Callable[[str, Json], Iterable[str]],
     missing_status: int = 1,
     hold: str | None = None,
 ) -> int:
+    """`describe` takes the caller's name and one job's result, and gives the lines to print."""
     # `all` is Grid Engine's word for all of one's own jobs.
     body = {
         "action": action,

@@ -1,16 +1,16 @@
 """The folder that holds a server's state, and the lock that says a server is running."""
 
+from __future__ import annotations
+
 import os
 import stat
-from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import cached_property
 
 from gpuyard.common.environment import HOME_VARIABLE, pretend_source, user_state_folder
 from gpuyard.common.errors import GpuyardError
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable, Iterator
     from pathlib import Path
 
 LOCAL_FILE_SYSTEMS = frozenset(
@@ -24,59 +24,65 @@ _SYSTEM_FOLDER = "/var/lib/gpuyard/batch"
 _SYSTEM_SOCKET = f"/run/gpuyard/{_SOCKET}"
 
 
-def _path(text: str) -> "Path":
+def _path(text: str) -> Path:
     from pathlib import Path  # It is slow to import, and a client whose server runs does not need it.
 
     return Path(text)
 
 
-def _entry(name: str) -> "cached_property[Path]":
-    return cached_property(lambda home: home.path / name)
+class _Entry:
+    """The path of a file or folder in the home."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __get__(self, home: Home, _: object) -> Path:
+        return home.path / self._name
 
 
 class Home:
-    database = _entry("jobs.db")
-    restored = _entry("restored.db")
-    log = _entry("server.log")
-    server_lock = _entry("server.lock")
-    start_lock = _entry("start.lock")
-    spool = _entry("spool")
-    folders = _entry("folders")
+    database = _Entry("jobs.db")
+    restored = _Entry("restored.db")
+    log = _Entry("server.log")
+    server_lock = _Entry("server.lock")
+    start_lock = _Entry("start.lock")
+    spool = _Entry("spool")
+    folders = _Entry("folders")
 
-    def __init__(self, path: "str | Path") -> None:
+    def __init__(self, path: str | Path) -> None:
         self._folder = os.fspath(path)
         self._config, self._socket = os.path.join(path, "config.toml"), os.path.join(path, _SOCKET)
         self.is_system = False
         self.is_shared = False
         """Jobs run as whoever submitted them."""
 
-    @cached_property
-    def path(self) -> "Path":
+    @property
+    def path(self) -> Path:
         return _path(self._folder)
 
-    @cached_property
-    def config(self) -> "Path":
+    @property
+    def config(self) -> Path:
         return _path(self._config)
 
-    @cached_property
-    def socket(self) -> "Path":
+    @property
+    def socket(self) -> Path:
         return _path(self._socket)
 
     @classmethod
-    def find(cls) -> "Home":
+    def find(cls) -> Home:
         """The home that a client uses. The system service keeps its socket file while it restarts."""
         is_served = not os.environ.get(HOME_VARIABLE) and os.path.exists(_SYSTEM_SOCKET)
         return cls.system() if is_served else cls.private()
 
     @classmethod
-    def system(cls) -> "Home":
+    def system(cls) -> Home:
         home = cls(_SYSTEM_FOLDER)
-        home._config, home._socket = SHARED_CONFIG, _SYSTEM_SOCKET
-        home.is_system = home.is_shared = True
+        home._socket, home.is_system = _SYSTEM_SOCKET, True
+        home.share()
         return home
 
     @classmethod
-    def private(cls) -> "Home":
+    def private(cls) -> Home:
         if explicit := os.environ.get(HOME_VARIABLE):
             return cls(os.path.abspath(os.path.expanduser(explicit)))
         path = _default_path()
@@ -86,6 +92,10 @@ class Home:
             # Jobs for pretend GPUs and jobs for real ones must never meet in one queue.
             path += f"-pretend-{zlib.crc32(os.fsencode(source)):08x}"
         return cls(path)
+
+    def share(self) -> None:
+        """Serve many users, with the machine's settings."""
+        self._config, self.is_shared = SHARED_CONFIG, True
 
     def prepare(self) -> None:
         """Create the folder, or check that nobody else can change the one that is there."""
@@ -106,12 +116,11 @@ class Home:
     def _unusable(self, why: str) -> GpuyardError:
         return GpuyardError(f"{self.path} {why}; set {HOME_VARIABLE} to a private folder on a local disk")
 
-    @contextmanager
-    def socket_address(self) -> Iterator[str]:
-        """A name for the socket that fits the kernel's 108 bytes, however long the folder's path is."""
+    def at_socket(self, bind_or_connect: Callable[[str], None]) -> None:
+        """Call it with a name for the socket that fits the kernel's 108 bytes, however long its path is."""
         folder = os.open(os.path.dirname(self._socket), os.O_PATH | os.O_DIRECTORY)
         try:
-            yield f"/proc/self/fd/{folder}/{_SOCKET}"
+            bind_or_connect(f"/proc/self/fd/{folder}/{_SOCKET}")
         finally:
             os.close(folder)
 

@@ -1,9 +1,14 @@
 """The name that a job gets from its command. Every user sees it, so it holds nothing but the program's."""
 
+from __future__ import annotations
+
 import os
-from collections.abc import Sequence
 
 from gpuyard.common import lazy_re as re
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Sequence
 
 MAX_NAME_LENGTH = 200
 ADDRESS = r"[\w@][\w.+=@-]*"

@@ -43,8 +43,7 @@ def claim_home(home: Home) -> Iterator[socket.socket]:
     with lock_home(home):
         home.socket.unlink(missing_ok=True)
         with socket.socket(socket.AF_UNIX) as listener:
-            with home.socket_address() as address:
-                listener.bind(address)
+            home.at_socket(listener.bind)
             if home.is_system:
                 home.socket.chmod(0o666)
             listener.listen(_BACKLOG)

@@ -1,9 +1,10 @@
 """What all Slurm commands share: help, the version, printing, and turning errors into exit statuses."""
 
+from __future__ import annotations
+
 import os
 import sys
 import time
-from collections.abc import Callable, Iterable, Sequence
 
 from gpuyard import __version__
 from gpuyard.client.http import ServerGoneError
@@ -11,6 +12,10 @@ from gpuyard.common.errors import GpuyardError
 from gpuyard.common.garbage import collect_rarely
 from gpuyard.common.text import printable
 from gpuyard.dialects.slurm.getopt import Option, UsageError, parse, table
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Iterable, Sequence
 
 SLURM_VERSION = "22.05.8"
 """The release whose transcripts the commands are tested against. Some programs ask before they use them."""

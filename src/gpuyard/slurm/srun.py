@@ -17,6 +17,7 @@ import sys
 from gpuyard.client.connection import Connection
 from gpuyard.client.slurm import job_fields
 from gpuyard.common.errors import GpuyardError, NotFoundError
+from gpuyard.common.text import is_number
 from gpuyard.dialects.slurm.getopt import UsageError
 from gpuyard.dialects.slurm.options import Options
 from gpuyard.slurm.command import check_help, print_error, run, warn
@@ -51,7 +52,7 @@ def _srun(words: list[str]) -> int:
 
 
 def _in_job(job_id: str, options: Options, command: list[str]) -> int:
-    if not (job_id.isascii() and job_id.isdigit() and len(job_id) < 16):
+    if not is_number(job_id, 15):
         raise UsageError(f'Invalid job id "{job_id[:40]}"; give the number in the job\'s SLURM_JOB_ID', 1)
     check_inside_job(options)
     warn("srun", *options.warnings)

@@ -8,6 +8,7 @@ from typing import TypeVar
 
 from gpuyard.batch.state.dependencies import counterparts
 from gpuyard.batch.state.job import TASK_BY_TASK, Deferral, Job
+from gpuyard.common.text import is_number
 from gpuyard.jobs.task_ranges import NO_TASKS, TaskSet
 from gpuyard.jobs.types import TaskId
 from gpuyard.scheduler.backlog import Backlog
@@ -18,7 +19,7 @@ _FIRST_DEFERRAL_S, LONGEST_DEFERRAL_S = 0.5, 15
 
 
 def is_id(word: str) -> bool:
-    return word.isascii() and word.isdigit() and len(word) < 19
+    return is_number(word, 18)
 
 
 class ActiveJobs(dict[int, Job]):

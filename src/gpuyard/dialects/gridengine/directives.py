@@ -1,8 +1,12 @@
 """The `#$` lines of a script."""
 
-from collections.abc import Iterator
+from __future__ import annotations
 
 from gpuyard.common import lazy_re as re
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterator
 
 # A quoted part, a comment, or plain text. A quote that is never closed is plain text.
 _PIECE = r""""([^"]*)"|'([^']*)'|(#.*)|(\s+)|(.[^\s"'#]*)"""

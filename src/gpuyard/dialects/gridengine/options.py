@@ -1,17 +1,20 @@
 """qsub's options, from its command line, a script's `#$` lines or a `.sge_request` file."""
 
+from __future__ import annotations
+
 import time
-from collections.abc import Iterable, Sequence
 
 from gpuyard.common import lazy_re as re
 from gpuyard.common.errors import GpuyardError, RefusedError
 from gpuyard.common.pasted import QUOTES, lookalike_hint
+from gpuyard.common.text import is_number
 from gpuyard.dialects.gridengine.directives import split_words
 from gpuyard.jobs.resource_lists import split_resources
 from gpuyard.jobs.scripts import MAX_SCRIPT_BYTES, clean_script
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Iterable, Sequence
     from typing import Any
 
 BAD_OPTION, BAD_VALUE = 2, 7
@@ -239,13 +242,9 @@ def _value(option: str, word: str, count: str = "") -> object:
     return date_time(word) if option == "-a" else word
 
 
-def _is_count(text: str) -> bool:
-    return text.isascii() and text.isdigit() and len(text) <= 7
-
-
 def slot_range(text: str) -> tuple[int, int]:
     first, dash, last = text.partition("-")
-    if not text.strip("-0") or not all(_is_count(each) for each in (first, last) if each):
+    if not text.strip("-0") or not all(is_number(each, 7) for each in (first, last) if each):
         raise UsageError(
             f'Numerical value invalid!\nThe initial portion of string "{text}" contains no decimal number'
         )

@@ -1,12 +1,17 @@
 """The `#SBATCH` lines of a script."""
 
-from collections.abc import Iterator
+from __future__ import annotations
+
 from io import StringIO
 from itertools import takewhile
 
 from gpuyard.common import lazy_re as re
 from gpuyard.dialects.slurm.getopt import UsageError
 from gpuyard.jobs.scripts import without_data
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterator
 
 PREFIX = "#SBATCH"
 _MAX_LINES, _MAX_CHARACTERS = 1000, 128 << 10

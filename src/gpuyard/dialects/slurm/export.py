@@ -1,8 +1,12 @@
 """Which of the submitter's variables a job gets, by --export."""
 
-from collections.abc import Mapping
+from __future__ import annotations
 
 from gpuyard.common import lazy_re as re
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Mapping
 
 # Quotes keep a comma in a value, and stay there.
 _ENTRY = r"""(?:"[^"]*"|'[^']*'|[^,])+"""

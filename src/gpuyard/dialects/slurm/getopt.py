@@ -1,11 +1,14 @@
 """Reading a command line by the rules of getopt_long, which all of Slurm's commands follow."""
 
-from collections import namedtuple
-from collections.abc import Iterable, Iterator, Sequence
+from __future__ import annotations
 
 from gpuyard.common.errors import GpuyardError
 from gpuyard.common.pasted import lookalike_hint
 from gpuyard.common.text import listed, nearest
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterable, Iterator, Sequence
 
 Pairs = list[tuple[str, str | None]]
 
@@ -18,13 +21,11 @@ class UsageError(GpuyardError):
         self.status = status
 
 
-# The module `typing` is slow to import.
-class Option(namedtuple("Option", "long short value aliases", defaults=("", "none", ()))):
-    long: str
-    short: str
-    value: str
-    """`none`, `required` or `optional`. An optional value must be attached, as in `--nice=5` or `-K1`."""
-    aliases: tuple[str, ...]
+class Option:
+    def __init__(self, long: str, short: str = "", value: str = "none", aliases: Sequence[str] = ()) -> None:
+        self.long, self.short, self.aliases = long, short, aliases
+        self.value = value
+        """`none`, `required` or `optional`. An optional value must be attached, as in `--nice=5` or `-K1`."""
 
 
 def table(text: str) -> tuple[Option, ...]:
@@ -34,7 +35,7 @@ def table(text: str) -> tuple[Option, ...]:
         names, _, short = word.rstrip("=?").partition(",")
         long, *aliases = names.split("|")
         value = {"=": "required", "?": "optional"}.get(word[-1], "none")
-        options.append(Option(long, short, value, tuple(aliases)))
+        options.append(Option(long, short, value, aliases))
     return tuple(options)
 
 

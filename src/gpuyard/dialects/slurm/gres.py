@@ -1,16 +1,13 @@
 """Lists of generic resources and licences, such as `gpu:a100:2,nvme:1`."""
 
-from collections import namedtuple
-
 from gpuyard.dialects.slurm.values import number_and_unit
 
 _NAME_MARKS = ".+@-"
 
 
-class Resource(namedtuple("Resource", "name type amount")):
-    name: str
-    type: str | None
-    amount: int
+class Resource:
+    def __init__(self, name: str, type: str | None, amount: int) -> None:
+        self.name, self.type, self.amount = name, type, amount
 
 
 def parse_resources(text: str) -> list[Resource]:

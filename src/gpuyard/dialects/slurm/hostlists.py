@@ -1,10 +1,15 @@
 """Lists of hosts with ranges, such as `gpu[01-04,07],login`."""
 
-from collections.abc import Iterable
+from __future__ import annotations
+
 from itertools import groupby
 
 from gpuyard.common import lazy_re as re
 from gpuyard.common.errors import RefusedError
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterable
 
 _NUMBERED = r"(?s)(.*?)([0-9]{0,9})"
 

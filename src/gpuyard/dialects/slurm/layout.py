@@ -1,11 +1,16 @@
 """How a request's tasks, CPUs, GPUs and memory are shared among its hosts. Every host gets the same."""
 
-from collections.abc import Iterable
+from __future__ import annotations
+
 from itertools import groupby
 
 from gpuyard.common import lazy_re as re
 from gpuyard.common.json_types import Json
 from gpuyard.dialects.slurm.request import SlurmRequest
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterable
 
 
 def host_counts(request: SlurmRequest) -> range:

@@ -1,8 +1,9 @@
 """The options of a job, from a script's header, the environment and a command line, in rising precedence."""
 
+from __future__ import annotations
+
 import os
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from gpuyard.common import lazy_re as re
 from gpuyard.common.errors import RefusedError
@@ -23,6 +24,10 @@ from gpuyard.dialects.slurm.option_table import (
     WITHOUT_EFFECT,
 )
 from gpuyard.dialects.slurm.values import parse_count, parse_memory, parse_nodes, parse_time
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Iterable, Mapping, Sequence
 
 _COUNTS = ("ntasks", "ntasks-per-node", "ntasks-per-gpu", "cpus-per-task", "cpus-per-gpu", "mincpus")
 _MEMORY = ("mem", "mem-per-cpu", "mem-per-gpu")

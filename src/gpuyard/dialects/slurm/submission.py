@@ -1,6 +1,6 @@
 """Turning a job's options into what it asks of the queue."""
 
-from collections.abc import Callable
+from __future__ import annotations
 
 from gpuyard.common import lazy_re as re
 from gpuyard.common.json_types import Json
@@ -12,6 +12,10 @@ from gpuyard.dialects.slurm.layout import host_counts, resource_fields
 from gpuyard.dialects.slurm.options import Options
 from gpuyard.dialects.slurm.request import SlurmRequest
 from gpuyard.jobs.names import ADDRESS, MAX_NAME_LENGTH
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
 
 KILL_WAIT_S = 30
 """The time from SIGTERM to SIGKILL."""

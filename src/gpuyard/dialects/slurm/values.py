@@ -1,12 +1,10 @@
 """Counts, durations and sizes as Slurm reads and writes them. A reader's ValueError names the right form."""
 
+from gpuyard.common.text import is_number
+
 MAX_COUNT = 10_000_000
 _UNITS = "KMGTP"
 _NO_LIMIT = ("-1", "infinite", "unlimited")
-
-
-def _is_number(text: str, most_digits: int) -> bool:
-    return text.isascii() and text.isdigit() and len(text) <= most_digits
 
 
 def number_and_unit(text: str, most_digits: int) -> tuple[int, str] | None:
@@ -14,13 +12,13 @@ def number_and_unit(text: str, most_digits: int) -> tuple[int, str] | None:
     unit = text.lstrip("0123456789")
     number, unit = text.removesuffix(unit), unit.upper()
     is_unit = unit in ("", "K", "KB", "M", "MB", "G", "GB", "T", "TB")
-    return (int(number), unit[:1]) if is_unit and _is_number(number, most_digits) else None
+    return (int(number), unit[:1]) if is_unit and is_number(number, most_digits) else None
 
 
 def parse_count(text: str, least: int = 1) -> int:
     text = text.strip()
     number, factor = (text[:-1], 1024) if text.endswith(("k", "K")) else (text, 1)
-    if not _is_number(number, 18) or not least <= (count := int(number) * factor) <= MAX_COUNT:
+    if not is_number(number, 18) or not least <= (count := int(number) * factor) <= MAX_COUNT:
         raise ValueError(f"give a whole number from {least} to {MAX_COUNT}")
     return count
 
@@ -42,7 +40,7 @@ def parse_time(text: str) -> int | None:
         return None
     days, has_days, clock = text.strip().rpartition("-")
     parts = clock.split(":")
-    if (has_days and not _is_number(days, 6)) or len(parts) > 3 or not all(_is_number(n, 9) for n in parts):
+    if (has_days and not is_number(days, 6)) or len(parts) > 3 or not all(is_number(n, 9) for n in parts):
         raise ValueError("give minutes, M:S, H:M:S, D-H, D-H:M or D-H:M:S")
     units = (3600, 60, 1) if has_days or len(parts) == 3 else (60, 1)
     seconds = int(days or 0) * 86400 + sum(int(part) * unit for part, unit in zip(parts, units, strict=False))

@@ -127,8 +127,7 @@ class ClientLink:
         try:
             connection.setblocking(False)
             connection.bind(RELAY_ADDRESS + os.urandom(8).hex().encode())
-            with self._home.socket_address() as address:
-                connection.connect(address)
+            self._home.at_socket(connection.connect)
         except OSError:
             connection.close()
             raise
