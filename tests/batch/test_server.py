@@ -133,11 +133,15 @@ def test_a_private_server_knows_its_peer_and_serves_no_other_user(yard):
     yard.home.path.chmod(0o711)
     yard.home.socket.chmod(0o666)
     with socket.socket(socket.AF_UNIX) as connection:
-        os.seteuid(NOBODY)
-        try:
-            yard.home.at_socket(connection.connect)
-        finally:
-            os.seteuid(0)
+
+        def connect_as_nobody(address):
+            os.seteuid(NOBODY)
+            try:
+                connection.connect(address)
+            finally:
+                os.seteuid(0)
+
+        yard.home.at_socket(connect_as_nobody)
         connection.sendall(b"GET /v1/jobs HTTP/1.0\r\n\r\n")
         assert connection.recv(100).startswith(b"HTTP/1.1 403")
 

@@ -246,7 +246,7 @@ class Dispatcher:
             except Exception as error:
                 self._could_not_start(attempt, error)
         self._carry_out(self._effects)
-        self._purge_log()
+        self._purge_log_soon()
         for message, result in zip(messages, results, strict=True):
             if not message.done.cancelled():
                 (message.done.set_exception if isinstance(result, GpuyardError) else message.done.set_result)(
@@ -296,15 +296,15 @@ class Dispatcher:
                 outcome = job.result.reason or f"status {job.result.exit_status}"
                 log.info("job %d of %s %s: %s", job.id, job.owner, job.state, outcome)
 
-    def _purge_log(self) -> None:
-        """Rid the database's log of ended jobs' environments. That costs a sync, so it has a pause."""
+    def _purge_log_soon(self) -> None:
+        """Rid the database's log of ended jobs' environments. That costs a sync, so it is put off."""
         if self.store.has_erased and not self._purge_timer:
-            self.store.purge_log()
-            self._purge_timer = self._loop.call_later(_PURGE_PAUSE_S, self._end_purge_pause)
+            self._purge_timer = self._loop.call_later(_PURGE_PAUSE_S, self._purge_log)
 
-    def _end_purge_pause(self) -> None:
+    def _purge_log(self) -> None:
         self._purge_timer = None
-        self._purge_log()
+        self.store.purge_log()
+        self._purge_log_soon()
 
     def _fail(self, messages: list[_Message], error: Exception) -> None:
         log.error("%s", error, exc_info=not isinstance(error, StorageError | OSError))
@@ -412,7 +412,6 @@ class Dispatcher:
         if self.decision.is_pending(job.spec.scheduling_class):
             why = self.decision.explain(job.spec.scheduling_class)
         if not job.ended_at:
-            self.apply(
-                ActionRequested("cancel", job.id, job.waiting, reason=f"it could not start at once: {why}")
-            )
+            reason = f"it could not start at once: {why}"
+            self.apply(ActionRequested("cancel", {job.id: job.waiting}, reason=reason))
         self._wake()

@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Literal, NamedTuple, TypedDict
+from typing import NamedTuple
 
+from gpuyard.batch.action_plan import ActionPlan, ActionResult, HoldKind, result_of
 from gpuyard.batch.admission.changes import admit_again
 from gpuyard.batch.admission.checks import admit, hosts_with
 from gpuyard.batch.admission.dependencies import Dependencies, find_dependencies
@@ -14,18 +15,14 @@ from gpuyard.batch.caller import Caller
 from gpuyard.batch.dispatcher import Dispatcher
 from gpuyard.batch.runner import TerminalInput, TravellingFolders
 from gpuyard.batch.selection import select_jobs
-from gpuyard.batch.state.actions import affected_by, undoes_a_managers_action
 from gpuyard.batch.state.active_jobs import is_id
 from gpuyard.batch.state.events import ActionRequested, AdmittedJob, JobAltered, JobsSubmitted
 from gpuyard.batch.state.job import DEPENDENCIES, Job, JobSpec
-from gpuyard.common.errors import ForbiddenError, GpuyardError, NotFoundError, RefusedError, StorageError
+from gpuyard.common.errors import ForbiddenError, NotFoundError, RefusedError, StorageError
 from gpuyard.common.json_types import Json
 from gpuyard.jobs.resource_lists import split_resources
-from gpuyard.jobs.task_ranges import NO_TASKS, TaskSet, parse_tasks
+from gpuyard.jobs.task_ranges import NO_TASKS
 from gpuyard.jobs.types import Action, Delivery, StopSignal
-
-HoldKind = Literal["user", "manager"]
-"""An owner can release a user's hold, and only a manager can release a manager's."""
 
 
 class Submission(NamedTuple):
@@ -34,19 +31,6 @@ class Submission(NamedTuple):
     launch: Json
     """The fields of `LaunchSpec` that were given."""
     key: str | None = None
-
-
-class ActionResult(TypedDict, total=False):
-    """What an action did to one job. It has either `error`, or the keys after that."""
-
-    selector: str
-    job: int | None
-    error: str
-    array: bool
-    whole: bool
-    partial: bool
-    waiting: str
-    running: list[int]
 
 
 class JobService:
@@ -147,8 +131,11 @@ class JobService:
         dispatcher = self._dispatcher
 
         def apply() -> list[ActionResult]:
-            selected = list(select_jobs(dispatcher, self.caller, selectors, users))
-            return [self._act_on(action, stop_signal, hold, delivery, *each) for each in selected]
+            plan = ActionPlan(action, hold, self.caller, dispatcher.runner)
+            results = [plan.add(*each) for each in select_jobs(dispatcher, self.caller, selectors, users)]
+            for is_by_manager, tasks in plan.tasks.items():
+                dispatcher.apply(ActionRequested(action, tasks, stop_signal, None, is_by_manager, delivery))
+            return results
 
         try:
             return await dispatcher.execute(apply)
@@ -162,55 +149,7 @@ class JobService:
             self.caller.authorize(job, action)
             for attempt in job.running.values():
                 dispatcher.runner.signal(attempt, stop_signal)
-        return [_result(str(job.id), job, "", NO_TASKS, sorted(job.running)) for job in running]
-
-    def _act_on(
-        self,
-        action: Action,
-        stop_signal: StopSignal,
-        hold: HoldKind | None,
-        delivery: Delivery | None,
-        selector: str,
-        job: Job | None,
-        numbers: str,
-    ) -> ActionResult:
-        if job is None:
-            return {"selector": selector, "job": None, "error": f"no job {selector} is pending or running"}
-        try:
-            self.caller.authorize(job, action)
-            tasks = job.spec.all_tasks
-            if numbers:
-                tasks = TaskSet.within(job.spec.tasks, parse_tasks(numbers).ranges)
-            if numbers and not tasks & job.unfinished:
-                return {
-                    "selector": selector,
-                    "job": None,
-                    "error": f"no task {selector} is pending or running",
-                }
-            if action == "release" and hold == "manager" and not (tasks := tasks & job.held_by_manager):
-                raise RefusedError(f"job {job.id} has no manager's hold; `qrls {job.id}` lifts its owner's")
-            # It has ended if it was named twice, or depended on a job that was just cancelled.
-            waiting, attempts = (NO_TASKS, []) if job.ended_at else affected_by(action, job, tasks)
-            for attempt in attempts if action == "signal" else ():
-                self._dispatcher.runner.check_reachable(attempt)
-            if undoes_a_managers_action(action, job, tasks, attempts):
-                if not self.caller.is_manager:
-                    raise ForbiddenError(
-                        f"denied: a manager has stopped job {job.id}; ask a manager to {action} it"
-                    )
-                if hold == "user":
-                    raise RefusedError(f"job {job.id} has a manager's hold; `qrls -h o {job.id}` lifts it")
-        except GpuyardError as error:
-            return {"selector": selector, "job": job.id, "error": str(error)}
-        result = _result(selector, job, numbers, waiting, sorted([each.task for each in attempts]))
-        if not job.ended_at:
-            is_by_manager = hold == "manager" if hold else job.owner != self.caller.name
-            self._dispatcher.apply(
-                ActionRequested(
-                    action, job.id, tasks, stop_signal, is_by_manager=is_by_manager, delivery=delivery
-                )
-            )
-        return result
+        return [result_of(str(job.id), job, "", NO_TASKS, [*job.running.values()]) for job in running]
 
     async def cancel(self, job: int, stop_signal: StopSignal) -> None:
         """Cancel one job. It is no error if that has ended."""
@@ -249,16 +188,3 @@ class JobService:
                 )
             runner.feed(attempt, typed, size)
         return bool(job.running)
-
-
-def _result(selector: str, job: Job, numbers: str, waiting: TaskSet, running: list[int]) -> ActionResult:
-    is_array = job.spec.is_array
-    return {
-        "selector": selector,
-        "job": job.id,
-        "array": is_array,
-        "whole": not numbers or not is_array,
-        "partial": len(waiting) + len(running) < len(job.waiting) + len(job.running),
-        "waiting": waiting.format(job.spec.tasks) if is_array else "1" if waiting else "",
-        "running": running,
-    }

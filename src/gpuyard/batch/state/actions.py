@@ -15,24 +15,33 @@ def undoes_a_managers_action(action: Action, job: Job, tasks: TaskSet, attempts:
     )
 
 
-def affected_by(action: Action, job: Job, tasks: TaskSet) -> tuple[TaskSet, list[Attempt]]:
-    """The waiting tasks and the attempts, among `tasks`, that the action would change."""
-    waiting = job.waiting & tasks
+def affected_attempts(action: Action, job: Job, tasks: TaskSet) -> list[Attempt]:
     attempts = [each for task, each in job.running.items() if job.spec.tasks.index(task) in tasks]
     match action:
         case "cancel" | "hold":
-            return waiting, attempts
+            return attempts
         case "release":
-            return waiting & job.held, [each for each in attempts if job.held & job.only(each.task)]
+            return [each for each in attempts if job.held & job.only(each.task)]
         case "clear":
-            return job.errored & tasks, []
+            return []
         case "signal":
-            attempts = [each for each in attempts if each.may_have_run and not each.exit]
+            return [each for each in attempts if each.may_have_run and not each.exit]
         case "requeue":
             # A task may ask for this in answer to the signal that stops it.
-            attempts = [each for each in attempts if not each.is_cancelled]
-        case _:
-            attempts = [each for each in attempts if not (each.stop_signal or each.exit)]
+            return [each for each in attempts if not each.is_cancelled]
+    return [each for each in attempts if not (each.stop_signal or each.exit)]
+
+
+def affected_by(action: Action, job: Job, tasks: TaskSet) -> tuple[TaskSet, list[Attempt]]:
+    """The waiting tasks and the attempts, among `tasks`, that the action would change."""
+    attempts = affected_attempts(action, job, tasks) if job.running else []
+    match action:
+        case "cancel" | "hold":
+            return job.waiting & tasks, attempts
+        case "release":
+            return job.waiting & tasks & job.held, attempts
+        case "clear":
+            return job.errored & tasks, attempts
     if not attempts:
         raise RefusedError(f"job {job.id} is not running")
     if action == "requeue" and not job.spec.scheduling_class.rerunnable:

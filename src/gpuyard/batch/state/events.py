@@ -1,6 +1,6 @@
 """The events that change the job state, and the effects that result."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -45,12 +45,12 @@ class JobAltered:
 @dataclass
 class ActionRequested:
     action: Action
-    job: int
-    tasks: TaskSet
+    tasks: Mapping[int, TaskSet]
+    """By job."""
     stop_signal: StopSignal = "TERM"
     reason: str | None = None
     is_by_manager: bool = False
-    """A manager acts on another user's job."""
+    """A manager acts on other users' jobs."""
     delivery: Delivery | None = None
     """What the action `signal` sends."""
 
@@ -198,7 +198,7 @@ class Effects:
 
 @dataclass(slots=True)
 class StepEffects:
-    """The effects of all the events of one step. To keep each apart would slow a `qdel` of many jobs."""
+    """The effects of all the events of one step."""
 
     immediate_jobs: list[Job] = field(default_factory=list)
     """The new jobs that have asked to start at once."""

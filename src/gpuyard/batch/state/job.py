@@ -137,10 +137,10 @@ class Job:
     deferral: Deferral | None = None
     final_state: State | None = None
     ended_at: float | None = None
+    owner: str = field(init=False)
 
-    @property
-    def owner(self) -> str:
-        return self.spec.account.user
+    def __post_init__(self) -> None:
+        self.owner = self.spec.account.user
 
     @property
     def state(self) -> State:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from gpuyard.batch.state.actions import affected_by
+from gpuyard.batch.state.actions import affected_attempts
 from gpuyard.batch.state.active_jobs import ActiveJobs
 from gpuyard.batch.state.attempt import Attempt, Interruption, RequeueCause
 from gpuyard.batch.state.dependencies import Unmet, follow_parent
@@ -98,7 +98,10 @@ class JobState:
         self._now, self._effects = now, Effects()
         match event:
             case ActionRequested():
-                self._act(event)
+                for job_id, tasks in event.tasks.items():
+                    # One that depended on an earlier of these jobs may have ended with it.
+                    if job := self.jobs.get(job_id):
+                        self._act(event, job, tasks)
             case AttemptStarted(attempt):
                 self._start(attempt)
             case TimePassed():
@@ -192,9 +195,8 @@ class JobState:
         self._announce("altered", job)
         self._changed(job)
 
-    def _act(self, event: ActionRequested) -> None:
-        job = self.jobs[event.job]
-        waiting, attempts = affected_by(event.action, job, event.tasks)
+    def _act(self, event: ActionRequested, job: Job, tasks: TaskSet) -> None:
+        attempts = affected_attempts(event.action, job, tasks) if job.running else []
         match event.action:
             case "cancel":
                 warns_first = event.stop_signal == "KILL" and job.spec.options.notify
@@ -202,15 +204,15 @@ class JobState:
                     self._stop(
                         attempt, "USR2" if warns_first and not attempt.stop_signal else event.stop_signal
                     )
-                self._cancel_waiting(job, waiting, event.reason)
+                self._cancel_waiting(job, tasks, event.reason)
             case "hold":
-                job.held |= event.tasks
-                job.held_by_manager |= event.tasks if event.is_by_manager else NO_TASKS
+                job.held |= tasks
+                job.held_by_manager |= tasks if event.is_by_manager else NO_TASKS
             case "release":
-                job.held -= event.tasks
-                job.held_by_manager -= event.tasks
+                job.held -= tasks
+                job.held_by_manager -= tasks
             case "clear":
-                job.errored -= event.tasks
+                job.errored -= tasks
                 if job.faults:
                     job.faults["cards"] = []
                 job.errors = {task: why for task, why in job.errors.items() if job.errored & job.only(task)}
@@ -383,9 +385,9 @@ class JobState:
     def _cancel_waiting(
         self, job: Job, tasks: TaskSet, reason: str | None = None, cause: Cause | None = None
     ) -> None:
-        if tasks := tasks & job.waiting:
+        if count := len(tasks := tasks & job.waiting):
             job.waiting, job.errored = job.waiting - tasks, job.errored - tasks
-            job.outcomes["cancelled"] = job.outcomes.get("cancelled", 0) + len(tasks)
+            job.outcomes["cancelled"] = job.outcomes.get("cancelled", 0) + count
             self._note_unsuccessful(job, tasks)
             if job.result.ended_at:
                 job.result = job.result._replace(ended_at=None)
@@ -435,7 +437,7 @@ class JobState:
         job.ended_at = job.result.ended_at or max(self._now, job.submitted_at)
         job.held, job.held_by_manager, job.parents, job.retried = NO_TASKS, NO_TASKS, {}, {}
         job.displaced = NO_TASKS
-        self._announce("ended", job, state=job.state)
+        self._announce("ended", job, state=job.final_state)
 
     def _announce(self, kind: str, job: Job, **facts: object) -> None:
         self._effects.notices.append({"type": kind, "job": job.id, "owner": job.owner, **facts})

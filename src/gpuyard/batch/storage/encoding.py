@@ -8,6 +8,7 @@ import json
 import os
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
+from operator import attrgetter
 
 from gpuyard.batch.admission.request import JobOptions
 from gpuyard.batch.config.server import DEFAULT_QUEUE
@@ -15,12 +16,13 @@ from gpuyard.batch.state.attempt import Attempt
 from gpuyard.batch.state.job import NO_RESULT, Job, JobResult, JobSpec
 from gpuyard.batch.storage.engine import Row
 from gpuyard.common.json_types import Json
-from gpuyard.jobs.task_ranges import TaskSet
+from gpuyard.jobs.task_ranges import NO_TASKS, TaskSet
 from gpuyard.jobs.types import ResourceRequest, RunSettings
 from gpuyard.scheduler.cluster import Account, SchedulingClass
 from gpuyard.scheduler.nodes import Grant
 
 _TASK_SETS = ("waiting", "held", "held_by_manager", "errored", "restarted", "displaced")
+_task_sets_of, _NO_TASK_SETS = attrgetter(*_TASK_SETS), (NO_TASKS,) * len(_TASK_SETS)
 _NOTES = (
     "resource_ids",
     "secret",
@@ -82,7 +84,9 @@ def encode_progress(jobs: Iterable[Job]) -> Iterator[str]:
 
 
 def _progress(job: Job) -> Json:
-    fields: Json = {name: spans for name in _TASK_SETS if (spans := getattr(job, name).spans)}
+    fields: Json = {}
+    if (sets := _task_sets_of(job)) != _NO_TASK_SETS:
+        fields = {name: tasks.spans for name, tasks in zip(_TASK_SETS, sets, strict=True) if tasks.spans}
     if job.outcomes:
         fields["outcomes"] = job.outcomes
     if job.errors:

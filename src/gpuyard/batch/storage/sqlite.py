@@ -25,12 +25,18 @@ def _translated(statement: str, lists_as: str = r"IN (SELECT value FROM json_eac
 
 
 def _bound(statement: str, values: tuple[object, ...]) -> tuple[str, tuple[object, ...]]:
-    """Most lists have one value, and to compare with that is several times quicker than to unpack JSON."""
-    if all(len(each) == 1 for each in values if isinstance(each, list)):
-        return _translated(statement, r"= \1"), tuple(
-            each[0] if isinstance(each, list) else each for each in values
-        )
-    return _translated(statement), values
+    """Most lists are one value or a run of ids, and to compare is far quicker than to unpack JSON."""
+    lists = [each for each in values if isinstance(each, list)]
+    if len(lists) != 1 or not (wanted := lists[0]):
+        return _translated(statement), values
+    if len(wanted) == 1:
+        comparison = r"= \1"
+    elif isinstance(first := wanted[0], int) and wanted == list(range(first, first + len(wanted))):
+        comparison = rf"BETWEEN \1 AND {wanted[-1]}"
+    else:
+        return _translated(statement), values
+    with_first = [wanted[0] if each is wanted else each for each in values]
+    return _translated(statement, comparison), tuple(with_first)
 
 
 def _unusable(error: sqlite3.Error) -> StorageError:

@@ -18,8 +18,9 @@ from pydantic import (
 )
 from typing_extensions import TypedDict
 
+from gpuyard.batch.action_plan import HoldKind
 from gpuyard.batch.admission.request import JobOptions, Label, Labels, SignalName, Value
-from gpuyard.batch.service import HoldKind, Submission
+from gpuyard.batch.service import Submission
 from gpuyard.common.errors import RefusedError
 from gpuyard.common.json_types import Json
 from gpuyard.common.text import nearest, printable
