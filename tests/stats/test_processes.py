@@ -42,6 +42,8 @@ def test_either_the_tag_or_the_variable_makes_a_process_count():
 
 def test_with_cgroups_a_copied_tag_counts_for_nothing(tmp_path):
     (tmp_path / "cgroup.controllers").touch()
+    # No controller can be enabled, so a group needs none of the kernel's files.
+    (tmp_path / "cgroup.subtree_control").mkdir()
     cgroups = Cgroups(tmp_path)
     with process(TAG), process() as member:
         with open(cgroups.create(NONCE, (), 0, 1, None)[0][0], "w") as members:

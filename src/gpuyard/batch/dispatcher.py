@@ -6,7 +6,7 @@ in one transaction. Only then does it answer, signal and start. If the commit fa
 
 import asyncio
 import logging
-import secrets
+import os
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -370,7 +370,7 @@ class Dispatcher:
     def _begin(self, start: Allocation, prepared: PreparedStart | Exception) -> Attempt | None:
         job, number = self.state.jobs[start.task.job], self.store.history.last_attempt(*start.task) + 1
         handle, gpus, may_have_run = PreparedStart("", []) if isinstance(prepared, Exception) else prepared
-        nonce, secret, ids = secrets.token_hex(8), secrets.token_hex(32), self._free_ids(start)
+        nonce, secret, ids = os.urandom(8).hex(), os.urandom(32).hex(), self._free_ids(start)
         attempt = Attempt(job, start, number, nonce, handle, gpus, ids, may_have_run, secret=secret)
         self.apply(AttemptStarted(attempt))
         if isinstance(prepared, Exception):

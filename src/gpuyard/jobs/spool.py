@@ -28,6 +28,7 @@ OUTPUT_LOST = "some of its output was lost; check the server's disk"
 
 _STATUS_VERSION = 3
 _FIRST_WITH_MESSAGES = 3
+_MOST_STATUS_BYTES = 1 << 16
 _CHUNK_BYTES = 1 << 20
 # A write of this size to a FIFO arrives whole or not at all.
 _FRAME_BYTES, _FRAME_HEAD_BYTES = 4096, 11
@@ -81,8 +82,8 @@ class Spool:
 
     def kept_bytes(self) -> int:
         """The space that the output takes on the disk."""
-        files = (f"{self.folder}/{stream}" for stream in STREAMS)
-        return sum(os.stat(file).st_blocks * 512 for file in files if os.access(file, os.F_OK))
+        files = [f"{self.folder}/{stream}" for stream in STREAMS]
+        return sum([os.stat(file).st_blocks * 512 for file in files if os.access(file, os.F_OK)])
 
     def is_attached(self) -> bool:
         """Whether a client takes the output as it comes. The space of what it has taken is freed."""
@@ -151,7 +152,7 @@ def read_status(folder: str) -> Json:
     """Return what the status file holds so far. A file from a newer shepherd is refused."""
     try:
         with open(f"{folder}/status", "rb", buffering=0) as file:
-            status: Json = json.loads(file.read().rstrip().decode())
+            status: Json = json.loads(file.read(_MOST_STATUS_BYTES).rstrip().decode())
         if status["version"] > _STATUS_VERSION:
             raise RefusedError(f"{file.name} is from a newer gpuyard; upgrade this one")
     except (OSError, ValueError, KeyError, TypeError):

@@ -4,6 +4,7 @@ The groups are outside the service's own, so that restarting the service leaves 
 """
 
 import ctypes
+import errno
 import hashlib
 import logging
 import os
@@ -15,6 +16,8 @@ from pathlib import Path
 
 from gpuyard.common.retry import Retrier
 from gpuyard.common.units import MIB
+from gpuyard.runners.local.shepherd.kernel import write_file
+from gpuyard.runners.local.shepherd.processes import signal_each
 
 log = logging.getLogger(__name__)
 
@@ -31,14 +34,15 @@ _WEIGHT_PER_SLOT, _MOST_WEIGHT = 10, 10_000
 class Cgroups:
     def __init__(self, mount: Path = _MOUNT) -> None:
         self._is_v2 = (mount / "cgroup.controllers").exists()
-        self._root = mount / ("gpuyard" if self._is_v2 else "devices/gpuyard")
-        self._root.mkdir(mode=0o755, exist_ok=True)
+        self._root = f"{mount}/gpuyard" if self._is_v2 else f"{mount}/devices/gpuyard"
+        """Paths are text where they serve every task, since `Path` objects are slow to make."""
+        Path(self._root).mkdir(mode=0o755, exist_ok=True)
         if self._is_v2:
-            (self._root / _LAUNCHERS).mkdir(mode=0o755, exist_ok=True)
+            Path(self._root, _LAUNCHERS).mkdir(mode=0o755, exist_ok=True)
         self.limits_memory = self._is_v2 and "memory" in (mount / "cgroup.controllers").read_text().split()
         if self.limits_memory:
             self._enable(mount, "memory")
-        self._cpu_roots: dict[str, Path] = {}
+        self._cpu_roots: dict[str, str] = {}
         for controller in ("cpu", "cpuset"):
             try:
                 self._cpu_roots[controller] = self._enable(mount, controller)
@@ -46,21 +50,20 @@ class Cgroups:
                 # For example, the kernel refuses `cpu` while real-time processes run.
                 log.warning("the cgroup controller %s can't be used for jobs: %s", controller, error.strerror)
 
-    def _enable(self, mount: Path, controller: str) -> Path:
+    def _enable(self, mount: Path, controller: str) -> str:
         """Return the parent of the attempts' groups for this controller."""
         if self._is_v2:
-            for folder in (mount, self._root):
+            for folder in (mount, Path(self._root)):
                 (folder / "cgroup.subtree_control").write_text(f"+{controller}")
             return self._root
         root = mount / controller / "gpuyard"
         root.mkdir(mode=0o755, exist_ok=True)
         if controller == "cpuset":
             _inherit(root, "cpuset.cpus", "cpuset.mems")
-        return root
+        return str(root)
 
-    def _folder(self, nonce: str, root: Path | None = None) -> Path:
-        # Every user can list these, and the nonce must stay unknown until the job's folder in /tmp exists.
-        return (root or self._root) / hashlib.sha256(nonce.encode()).hexdigest()[:16]
+    def _folder(self, nonce: str) -> str:
+        return f"{self._root}/{_name(nonce)}"
 
     def create(
         self, nonce: str, denied: Collection[int], memory_mib: int, slots: int, cores: Collection[int] | None
@@ -69,56 +72,61 @@ class Cgroups:
 
         Returns the files by which to join them, and those by which a launcher leaves them again.
         """
-        folders: list[Path] = []
+        name, groups = _name(nonce), dict[str, str]()
 
-        def group(root: Path) -> Path:
-            if (folder := self._folder(nonce, root)) not in folders:
-                folder.mkdir()
+        def group(root: str) -> str:
+            if root not in groups:
+                os.mkdir(groups.setdefault(root, f"{root}/{name}"))
                 # Programs read their own limits here.
-                folder.chmod(0o755)
-                folders.append(folder)
-            return folder
+                os.chmod(groups[root], 0o755)
+            return groups[root]
 
         folder = group(self._root)
         if not self._is_v2:
             for device in denied:
-                (folder / "devices.deny").write_text(f"c {os.major(device)}:{os.minor(device)} rwm")
+                write_file(f"{folder}/devices.deny", f"c {os.major(device)}:{os.minor(device)} rwm")
         elif denied:
             _attach(folder, _device_filter(denied))
         if memory_mib and self.limits_memory:
-            (folder / "memory.max").write_text(str(memory_mib * MIB))
-            (folder / "memory.oom.group").write_text("1")
-            if (folder / "memory.swap.max").exists():
-                (folder / "memory.swap.max").write_text("0")
+            write_file(f"{folder}/memory.max", str(memory_mib * MIB))
+            write_file(f"{folder}/memory.oom.group", "1")
+            with suppress(FileNotFoundError):
+                write_file(f"{folder}/memory.swap.max", "0")
         if root := self._cpu_roots.get("cpu"):
             weight = min(max(slots, 1) * _WEIGHT_PER_SLOT, _MOST_WEIGHT)
-            name, weight = ("cpu.weight", weight) if self._is_v2 else ("cpu.shares", 10 * weight)
-            (group(root) / name).write_text(str(weight))
+            setting, weight = ("cpu.weight", weight) if self._is_v2 else ("cpu.shares", 10 * weight)
+            write_file(f"{group(root)}/{setting}", str(weight))
         if cores and (root := self._cpu_roots.get("cpuset")):
-            (group(root) / "cpuset.cpus").write_text(",".join(map(str, sorted(cores))))
+            write_file(f"{group(root)}/cpuset.cpus", ",".join(map(str, sorted(cores))))
             if not self._is_v2:
-                _inherit(group(root), "cpuset.mems")
+                _inherit(Path(group(root)), "cpuset.mems")
         # With cgroup v2, only a group without children can hold processes.
-        idle = [self._root / _LAUNCHERS] if self._is_v2 else [each.parent for each in folders]
-        return [f"{each}/cgroup.procs" for each in folders], [f"{each}/cgroup.procs" for each in idle]
+        idle = [f"{self._root}/{_LAUNCHERS}"] if self._is_v2 else groups
+        return [f"{each}/cgroup.procs" for each in groups.values()], [f"{each}/cgroup.procs" for each in idle]
 
     def processes(self, nonce: str) -> list[int]:
-        try:
-            return list(map(int, (self._folder(nonce) / "cgroup.procs").read_text().split()))
-        except OSError:
-            return []
+        return _processes(self._folder(nonce))
 
     def ran_out_of_memory(self, nonce: str) -> bool:
+        if not self.limits_memory:
+            return False
         try:
-            events = dict(map(str.split, (self._folder(nonce) / "memory.events").read_text().splitlines()))
+            with open(f"{self._folder(nonce)}/memory.events", "rb", buffering=0) as events:
+                return dict(map(bytes.split, events.read().splitlines()))[b"oom_kill"] != b"0"
         except FileNotFoundError:
             return False
-        return events["oom_kill"] != "0"
 
     def remove(self, nonce: str) -> None:
         """Kill what is left in the groups, and remove them. They are empty unless the shepherd has died."""
-        for root in dict.fromkeys((self._root, *self._cpu_roots.values())):
-            _remove(self._folder(nonce, root))
+        name = _name(nonce)
+        for root in {self._root, *self._cpu_roots.values()}:
+            if not _remove(folder := f"{root}/{name}"):
+                _empty_and_remove(folder)
+
+
+def _name(nonce: str) -> str:
+    # Every user can list the groups, and the nonce must stay unknown until the job's folder in /tmp exists.
+    return hashlib.sha256(nonce.encode()).hexdigest()[:16]
 
 
 def _inherit(folder: Path, *names: str) -> None:
@@ -127,14 +135,26 @@ def _inherit(folder: Path, *names: str) -> None:
         (folder / name).write_text((folder.parent / name).read_text())
 
 
-def _remove(folder: Path) -> None:
+def _processes(folder: str) -> list[int]:
+    try:
+        return list(map(int, Path(folder, "cgroup.procs").read_text().split()))
+    except OSError:
+        return []
+
+
+def _remove(folder: str) -> bool:
+    """Returns whether the group is gone. The kernel keeps one that has processes."""
+    try:
+        os.rmdir(folder)
+    except OSError as error:
+        return error.errno == errno.ENOENT
+    return True
+
+
+def _empty_and_remove(folder: str) -> None:
     for _ in Retrier(_EMPTYING_S, first_pause_s=0.001):
-        with suppress(OSError):
-            for pid in (folder / "cgroup.procs").read_text().split():
-                with suppress(ProcessLookupError):
-                    os.kill(int(pid), signal.SIGKILL)
-            folder.rmdir()
-        if not folder.exists():
+        signal_each(_processes(folder), signal.SIGKILL)
+        if _remove(folder):
             return
 
 
@@ -160,7 +180,7 @@ def _device_filter(denied: Collection[int]) -> bytes:
     return b"".join([*steps, step(_MOVE, value=1), step(_EXIT)])
 
 
-def _attach(folder: Path, program: bytes) -> None:
+def _attach(folder: str, program: bytes) -> None:
     code, licence = ctypes.create_string_buffer(program), ctypes.create_string_buffer(b"Apache-2.0")
     addresses = map(ctypes.addressof, (code, licence))
     loaded = _bpf(_PROG_LOAD, struct.pack("IIQQ", _PROG_TYPE_CGROUP_DEVICE, len(program) // 8, *addresses))

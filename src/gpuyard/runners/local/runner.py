@@ -34,6 +34,7 @@ from gpuyard.runners.local.cgroups import Cgroups
 from gpuyard.runners.local.command_socket import CommandSocket
 from gpuyard.runners.local.confinement import CONFINED_VARIABLE, Confiner, other_gpus_nodes
 from gpuyard.runners.local.containers import find_podman
+from gpuyard.runners.local.control_fifos import ControlFifos
 from gpuyard.runners.local.cores import near_cores
 from gpuyard.runners.local.foreign_use import find_foreign_use
 from gpuyard.runners.local.input_fifo import write_frames
@@ -82,7 +83,7 @@ class LocalRunner(ShepherdCommands):
         self.node_source = self._machine = LocalNode(snapshot, slots, config, home.is_system)
         self.samples = LocalSamples(self._machine, snapshot, self._cgroups)
         self._confiner = None if home.is_system else Confiner(self._machine, self._root)
-        self._controls: dict[AttemptId, int] = {}
+        self._controls = ControlFifos()
         self._shepherds, self._spares = ShepherdPool(), SpareFolders(self._root)
         self._ports = TorchPorts()
         self._kept_bytes: Counter[int] = Counter()
@@ -97,12 +98,11 @@ class LocalRunner(ShepherdCommands):
         checking = start_background(self._end_foreign_use())
         try:
             async with self._machine.watching(listener.node_changed):
-                yield
+                with self._controls:
+                    yield
         finally:
             checking.cancel()
             self._shepherds.close()
-            while self._controls:
-                self._close_control(next(iter(self._controls)))
 
     def problem(self) -> str | None:
         return None
@@ -162,7 +162,7 @@ class LocalRunner(ShepherdCommands):
         return await write_frames(self._spool(attempt).input, offset, data, is_last)
 
     def signal(self, attempt: Attempt, name: Signal) -> None:
-        self._write_control(attempt, bytes([signal.Signals[f"SIG{name}"]]))
+        self._controls.write(attempt.id, bytes([signal.Signals[f"SIG{name}"]]))
 
     def check_reachable(self, attempt: Attempt) -> None:
         if not self._spool(attempt).takes_messages():
@@ -189,12 +189,7 @@ class LocalRunner(ShepherdCommands):
 
     def _tell(self, attempt: Attempt, message: "ControlMessage") -> None:
         self.check_reachable(attempt)
-        self._write_control(attempt, json.dumps(message).encode() + b"\n")
-
-    def _write_control(self, attempt: Attempt, data: bytes) -> None:
-        if attempt.id in self._controls:
-            with suppress(BrokenPipeError, BlockingIOError):
-                os.write(self._controls[attempt.id], data)
+        self._controls.write(attempt.id, json.dumps(message).encode() + b"\n")
 
     def _command_socket(self, attempt: Attempt) -> CommandSocket:
         return CommandSocket(self._spool(attempt).path, partial(self._tell, attempt, {"listen": True}))
@@ -287,16 +282,9 @@ class LocalRunner(ShepherdCommands):
         if control is None:
             self._control_closed(attempt, None)
         else:
-            self._controls[attempt.id] = control
-            asyncio.get_running_loop().add_reader(control, self._control_closed, attempt, shepherd)
-
-    def _close_control(self, attempt: AttemptId) -> None:
-        if (control := self._controls.pop(attempt, None)) is not None:
-            asyncio.get_running_loop().remove_reader(control)
-            os.close(control)
+            self._controls.watch(attempt.id, control, partial(self._control_closed, attempt, shepherd))
 
     def _control_closed(self, attempt: Attempt, shepherd: Shepherd | None) -> None:
-        self._close_control(attempt.id)
         spool = self._spool(attempt)
         try:
             status = spool.read_status()

@@ -16,6 +16,8 @@ from io import FileIO
 from pathlib import Path
 from typing import IO, TYPE_CHECKING
 
+from gpuyard.runners.local.shepherd.messages import send_files
+
 if TYPE_CHECKING:
     from gpuyard.runners.local.shepherd.requests import ShepherdRequest
 
@@ -26,18 +28,22 @@ _IDLE_S = 30
 _REAP_S = 1
 
 
+def _nameless_file() -> IO[bytes]:
+    # Some builds of Python, such as conda's, lack memfd_create.
+    if hasattr(os, "memfd_create"):
+        return FileIO(os.memfd_create("request"), "r+")
+    return tempfile.TemporaryFile(buffering=0)
+
+
 def message_file(text: bytes) -> IO[bytes]:
     """A file without a name that holds the text, so that a socket can carry any size at once."""
-    with ExitStack() as on_failure:
-        file: IO[bytes]
-        # Some builds of Python, such as conda's, lack memfd_create.
-        if hasattr(os, "memfd_create"):
-            file = on_failure.enter_context(FileIO(os.memfd_create("request"), "r+"))
-        else:
-            file = on_failure.enter_context(tempfile.TemporaryFile(buffering=0))
+    file = _nameless_file()
+    try:
         if os.pwrite(file.fileno(), text, 0) < len(text):
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-        on_failure.pop_all()
+    except OSError:
+        file.close()
+        raise
     return file
 
 
@@ -93,13 +99,14 @@ class ShepherdPool:
         with message_file(marshal.dumps({**request}, _MARSHAL_VERSION)) as file:
             while self._idle:
                 shepherd = self._idle.pop()[0]
-                with suppress(OSError):
-                    socket.send_fds(shepherd.socket, [b"run"], [file.fileno(), *files])
+                try:
+                    send_files(shepherd.socket, b"run", [file.fileno(), *files])
                     return shepherd
-                shepherd.close()
+                except OSError:
+                    shepherd.close()
             ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
             with theirs, ExitStack() as on_failure:
-                socket.send_fds(on_failure.enter_context(ours), [b"run"], [file.fileno(), *files])
+                send_files(on_failure.enter_context(ours), b"run", [file.fileno(), *files])
                 self._start_shepherd(theirs)
                 on_failure.pop_all()
             return Shepherd(ours)
@@ -117,12 +124,12 @@ class ShepherdPool:
     def _start_shepherd(self, its_socket: socket.socket) -> None:
         if self._starter:
             with suppress(OSError):
-                socket.send_fds(self._starter.socket, [b"start"], [its_socket.fileno()])
+                send_files(self._starter.socket, b"start", [its_socket.fileno()])
                 return
             self._starter.close()
             self._starter = None
         self._starter = _Starter()
-        socket.send_fds(self._starter.socket, [b"start"], [its_socket.fileno()])
+        send_files(self._starter.socket, b"start", [its_socket.fileno()])
 
     def _close_unused(self) -> None:
         while self._idle and self._idle[0][1] <= time.monotonic() - _IDLE_S:

@@ -2,7 +2,6 @@
 
 import random
 import socket
-from contextlib import suppress
 
 from gpuyard.common.errors import GpuyardError
 from gpuyard.jobs.types import AttemptId
@@ -30,14 +29,18 @@ class TorchPorts:
 
 
 def _is_free(port: int) -> bool:
+    # This runs for every task, and the wrappers of `socket.socket` would double its cost.
     try:
         # PyTorch listens on both families at once where it can.
-        probe = socket.socket(socket.AF_INET6)
+        probe = socket.SocketType(socket.AF_INET6)
     except OSError:
-        probe = socket.socket()
-    with probe, suppress(OSError):
+        probe = socket.SocketType()
+    try:
         if probe.family == socket.AF_INET6:
             probe.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
         probe.bind(("", port))
-        return True
-    return False
+    except OSError:
+        return False
+    finally:
+        probe.close()
+    return True

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 _STATUS_VERSION = 3
 _STATUS_BYTES = 4096
-_RESULT_FIELDS = ("cancelled", "cause", "reason", "usage", "was_warned")
+_FIRST_STATUS = json.dumps({"version": _STATUS_VERSION})
 
 
 def run_attempt(request_file: int, control: int, launcher: Launcher) -> str | None:
@@ -56,7 +56,7 @@ class _Attempt:
         request = self._request
         try:
             self._status = self._streams.file("status", os.O_WRONLY | os.O_CREAT)
-            self._record()
+            self._write_status(_FIRST_STATUS)
             if failure := run_hook(request, "prolog"):
                 self._record(node_failure=failure)
                 raise NotStartedError(failure)
@@ -71,7 +71,8 @@ class _Attempt:
         finally:
             clean_up(request, was_killed)
             # It also undoes the prolog of a job that could not start.
-            self._run_epilog()
+            if request["hooks"]:
+                self._run_epilog()
 
     def _run_job(self) -> bool:
         """Run the job to its end and record that. Returns whether it failed or was stopped."""
@@ -93,7 +94,11 @@ class _Attempt:
         self._record_end(
             exit_status=None if setup_error else 128 + killed_by if killed_by else code,
             signal=killed_by,
-            **{name: getattr(supervisor, name) for name in _RESULT_FIELDS},
+            cancelled=supervisor.cancelled,
+            cause=supervisor.cause,
+            reason=supervisor.reason,
+            usage=supervisor.usage,
+            was_warned=supervisor.was_warned,
         )
         return bool(code or supervisor.cancelled or supervisor.cause)
 
@@ -118,7 +123,10 @@ class _Attempt:
 
     def _record(self, **facts: object) -> None:
         self._facts |= facts
+        self._write_status(json.dumps(self._facts))
+
+    def _write_status(self, status: str) -> None:
         # Each write has the same length, so that the last one succeeds even if the job has filled the disk.
-        text = json.dumps(self._facts).encode().ljust(_STATUS_BYTES)
+        text = status.encode().ljust(_STATUS_BYTES)
         if os.pwrite(self._status, text, 0) < len(text):
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))

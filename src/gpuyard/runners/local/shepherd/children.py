@@ -6,17 +6,18 @@ import os
 import select
 import signal
 import time
+from operator import attrgetter
 
 from gpuyard.runners.local.shepherd.kernel import set_handler, set_mask
 from gpuyard.runners.local.shepherd.processes import PASSED_ON, signal_all
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Iterable
-    from resource import struct_rusage
+    from collections.abc import Container, Iterable
 
 KILL_INTERVAL_S = 0.1
 USAGE = ("utime", "stime", "maxrss", "minflt", "majflt", "inblock", "oublock", "nvcsw", "nivcsw")
+usage_of = attrgetter(*(f"ru_{name}" for name in USAGE))
 _LONGEST_WAIT_S = 3600
 _SET_MASK, _ALL_SIGNALS, _NO_SIGNALS = int(signal.SIG_SETMASK), b"\xff" * 128, bytes(128)
 
@@ -55,15 +56,12 @@ def wait_for(events: Iterable[tuple[int, int]], deadlines: Iterable[float]) -> d
     return dict(poll.poll(max(0, min(wait_s, _LONGEST_WAIT_S)) * 1000))
 
 
-def received_signals() -> bytes:
+def received_signals(ready: Container[int] | None = None) -> bytes:
+    """`ready` is what `wait_for` has just returned."""
     try:
-        return os.read(_wakeup, 1 << 16)
+        return os.read(_wakeup, 1 << 16) if ready is None or _wakeup in ready else b""
     except BlockingIOError:
         return b""
-
-
-def usage_of(ended: struct_rusage) -> list[float]:
-    return [round(getattr(ended, f"ru_{name}"), 6) for name in USAGE]
 
 
 def run_out(child: int, limit_s: float) -> int | None:

@@ -17,6 +17,7 @@ import time
 from contextlib import suppress
 
 from gpuyard.runners.local.shepherd.command import Command
+from gpuyard.runners.local.shepherd.messages import receive_files
 from gpuyard.runners.local.shepherd.processes import of_commands, signal_each
 
 TYPE_CHECKING = False
@@ -44,8 +45,7 @@ class _Call:
     def receive(self) -> None:
         """Raises OSError or ValueError once the server has hung up."""
         with suppress(BlockingIOError):
-            (self._file,) = socket.recv_fds(self.connection, 1, 1)[1]
-            os.set_inheritable(self._file, False)
+            (self._file,) = receive_files(self.connection)[1]
             head, _, data = os.pread(self._file, os.fstat(self._file).st_size, 0).partition(b"\n")
             self.message = json.loads(head), data
 
@@ -91,7 +91,7 @@ class Commands:
 
     @property
     def are_being_read(self) -> bool:
-        return time.monotonic() < self._read_until()
+        return bool(self._open) and time.monotonic() < self._read_until()
 
     def events(self) -> list[tuple[int, int]]:
         if not self._listener:

@@ -23,7 +23,7 @@ def confine(plan: Confinement) -> None:
         checked(libc.unshare(_CLONE_NEWNS | (_CLONE_NEWUSER if uid else 0)))
         maps = {"setgroups": "deny", "uid_map": f"{uid} {uid} 1", "gid_map": f"{gid} {gid} 1"}
         for name, text in maps.items() if uid else ():
-            write_file(f"/proc/self/{name}", text, 0)
+            write_file(f"/proc/self/{name}", text)
         for call, *words in plan["mounts"]:
             if call == "mount":
                 checked(libc.mount(*(os.fsencode(each) if isinstance(each, str) else each for each in words)))

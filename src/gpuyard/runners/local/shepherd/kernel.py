@@ -21,6 +21,11 @@ def checked(result: int) -> int:
     return result
 
 
-def write_file(path: str, text: str, flags: int) -> None:
-    with open(os.open(path, os.O_WRONLY | flags, 0o700), "wb") as file:
-        file.write(os.fsencode(text))
+def write_file(path: str, text: str, flags: int = 0) -> None:
+    """A file object would cost more than the write."""
+    file, data = os.open(path, os.O_WRONLY | flags, 0o700), os.fsencode(text)
+    try:
+        while data := data[os.write(file, data) :]:
+            pass
+    finally:
+        os.close(file)

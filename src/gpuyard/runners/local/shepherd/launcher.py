@@ -6,17 +6,16 @@ next job has the same owner and confinement. `start.py` is what it runs.
 
 from __future__ import annotations
 
-import json
 import os
 import select
 import signal
 import socket
-from contextlib import suppress
 
 from gpuyard.runners.local.shepherd.children import fork
 from gpuyard.runners.local.shepherd.kernel import write_file
+from gpuyard.runners.local.shepherd.messages import MESSAGE_BYTES, read_report, send_files
 from gpuyard.runners.local.shepherd.owner import join_cgroups
-from gpuyard.runners.local.shepherd.start import MESSAGE_BYTES, can_spawn, launch_jobs
+from gpuyard.runners.local.shepherd.start import can_spawn, launch_jobs
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -29,8 +28,9 @@ _IDLE_MS = 1000
 
 class Launcher:
     def __init__(self) -> None:
-        self.pid = 0
+        self.pid = self._children = 0
         self._socket: socket.socket | None = None
+        self._unread = select.poll()
         self._made_for: object = None
         self._idle_cgroups: Sequence[str] = ()
         self._switch: tuple[int, int] | None = None
@@ -38,13 +38,14 @@ class Launcher:
 
     def start(self, request: ShepherdRequest, request_file: int, pipes: dict[str, int]) -> None:
         """Have the job started. `reports` tells what comes of it."""
-        made_for = request["user"], request["confinement"] if can_spawn(request) else None
+        method = "spawn" if can_spawn(request) else "fork"
+        made_for = request["user"], request["confinement"] if method == "spawn" else None
         if made_for != self._made_for or not self._is_alive():
             self.dismiss()
         connection = self._socket or self._fork(request)
         self._made_for, self._idle_cgroups = made_for, request["idle_cgroups"]
         join_cgroups(request, self.pid)
-        socket.send_fds(connection, [" ".join(["request", *pipes]).encode()], [request_file, *pipes.values()])
+        send_files(connection, " ".join([method, *pipes]).encode(), [request_file, *pipes.values()])
 
     def events(self) -> list[tuple[int, int]]:
         return [(self._socket.fileno(), select.POLLIN)] if self.pid and self._socket else []
@@ -52,29 +53,31 @@ class Launcher:
     def reports(self) -> LaunchReport:
         """All that has been reported since the last call."""
         reports: LaunchReport = {}
-        with suppress(BlockingIOError, ConnectionResetError):
-            while self._socket and (message := self._socket.recv(MESSAGE_BYTES, socket.MSG_DONTWAIT)):
-                reports |= json.loads(message.decode())
+        while self._socket and self._unread.poll(0):
+            try:
+                message = self._socket.recv(MESSAGE_BYTES)
+            except ConnectionResetError:
+                break
+            if not message:
+                break
+            reports |= read_report(message)
         return reports
 
     def leave_cgroups(self) -> None:
         """Only the job's own processes count towards its limits, and are killed with its cgroups."""
         for members in self._idle_cgroups if self.pid else ():
             try:
-                write_file(members, str(self.pid), 0)
+                write_file(members, str(self.pid))
             except OSError:
                 self._made_for = None
 
     def can_stay(self) -> bool:
         """Whether it is the shepherd's only child, and fit for another job."""
         try:
-            file = os.open("/proc/thread-self/children", os.O_RDONLY)
+            self._children = self._children or os.open("/proc/thread-self/children", os.O_RDONLY)
+            return bool(self._made_for) and os.pread(self._children, 64, 0) == b"%d " % self.pid
         except OSError:
             return False
-        try:
-            return bool(self._made_for) and os.read(file, 64) == b"%d " % self.pid
-        finally:
-            os.close(file)
 
     def wait_for_work(self, server: socket.socket) -> None:
         """It is not kept for long, since it counts as a process of the owner's."""
@@ -101,7 +104,8 @@ class Launcher:
     def _fork(self, request: ShepherdRequest) -> socket.socket:
         self._switch = self._switch or os.pipe()
         self._socket, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        shepherd = os.getpid()
+        self._unread, shepherd = select.poll(), os.getpid()
+        self._unread.register(self._socket, select.POLLIN)
         with theirs:
             if not (pid := fork()):
                 try:

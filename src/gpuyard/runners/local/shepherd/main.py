@@ -13,10 +13,8 @@ from gpuyard.runners.local.shepherd.children import listen_for_signals, received
 from gpuyard.runners.local.shepherd.errors import describe
 from gpuyard.runners.local.shepherd.kernel import PR_SET_CHILD_SUBREAPER, prctl
 from gpuyard.runners.local.shepherd.launcher import Launcher
+from gpuyard.runners.local.shepherd.messages import receive_files, send_files
 from gpuyard.runners.local.shepherd.processes import PASSED_ON, signal_all
-
-# The most files that a message carries.
-_MAX_FILES = 253
 
 
 def _serve(server: socket.socket, lock_sender: socket.socket, lock_holder: socket.socket) -> None:
@@ -24,15 +22,13 @@ def _serve(server: socket.socket, lock_sender: socket.socket, lock_holder: socke
     prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     listen_for_signals()
     launcher = Launcher()
-    while files := socket.recv_fds(server, 16, _MAX_FILES)[1]:
+    while files := receive_files(server)[1]:
         request_file, control, *locks = files
-        for file in files:
-            os.set_inheritable(file, False)
         # Signals that came between two attempts are meant for neither.
         received_signals()
         # The guard has this socket open too, so locks that wait in it stay held until the guard exits.
         if locks:
-            socket.send_fds(lock_sender, [b"."], locks)
+            send_files(lock_sender, b".", locks)
         if obstacle := run_attempt(request_file, control, launcher):
             server.send(os.fsencode(obstacle))
         if locks:
@@ -88,9 +84,8 @@ def main() -> None:
     gc.freeze()
     orders = socket.socket(fileno=os.dup(0))
     os.dup2(os.open(os.devnull, os.O_RDWR), 0)
-    while files := socket.recv_fds(orders, 16, 1)[1]:
+    while files := receive_files(orders)[1]:
         with socket.socket(fileno=files[0]) as server:
-            server.set_inheritable(False)
             try:
                 if os.fork():
                     continue

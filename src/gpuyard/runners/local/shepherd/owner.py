@@ -16,17 +16,17 @@ if TYPE_CHECKING:
     from gpuyard.runners.local.shepherd.requests import ShepherdRequest
 
 
+def _at_most(wanted: int, most: int) -> int:
+    return wanted if 0 <= wanted < (most if most != resource.RLIM_INFINITY else 1 << 62) else most
+
+
 def set_limits(request: ShepherdRequest) -> list[tuple[int, tuple[int, int]]]:
     """Returns each limit that has changed, with its former values."""
-
-    def at_most(wanted: int, most: int) -> int:
-        return wanted if 0 <= wanted < (most if most != resource.RLIM_INFINITY else 1 << 62) else most
-
     changed = []
     for kind, soft, hard in request["limits"]:
         before = resource.getrlimit(kind)
-        hard = at_most(hard or resource.RLIM_INFINITY, before[1])
-        if (limits := (at_most(soft, hard), hard)) != before:
+        hard = _at_most(hard or resource.RLIM_INFINITY, before[1])
+        if (limits := (_at_most(soft, hard), hard)) != before:
             changed.append((kind, before))
             resource.setrlimit(kind, limits)
     return changed
@@ -34,7 +34,7 @@ def set_limits(request: ShepherdRequest) -> list[tuple[int, tuple[int, int]]]:
 
 def join_cgroups(request: ShepherdRequest, pid: int) -> None:
     for members in request["cgroups"]:
-        write_file(members, str(pid), 0)
+        write_file(members, str(pid))
 
 
 def drop_privileges(request: ShepherdRequest) -> None:

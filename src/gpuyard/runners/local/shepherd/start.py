@@ -3,32 +3,29 @@
 from __future__ import annotations
 
 import fcntl
-import json
 import marshal
 import os
 import resource
 import signal
 import socket
-from contextlib import contextmanager
 from functools import partial
 
 from gpuyard.runners.local.shepherd.children import fork, usage_of
 from gpuyard.runners.local.shepherd.confine import confine
 from gpuyard.runners.local.shepherd.errors import NotStartedError, SetupError, describe, setup_error
-from gpuyard.runners.local.shepherd.kernel import PR_SET_NAME, prctl, write_file
+from gpuyard.runners.local.shepherd.kernel import PR_SET_NAME, prctl, set_handler, write_file
+from gpuyard.runners.local.shepherd.messages import end_report, failure_report, receive_files, start_report
 from gpuyard.runners.local.shepherd.owner import enter_job, set_limits
 from gpuyard.runners.local.shepherd.program import find_program, run_program
 from gpuyard.runners.local.shepherd.streams import open_files
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Iterator
+    from collections.abc import Callable
+    from typing import NoReturn
 
-    from gpuyard.runners.local.shepherd.requests import LaunchReport, ShepherdRequest
+    from gpuyard.runners.local.shepherd.requests import ShepherdRequest
 
-MESSAGE_BYTES = 4096
-_REASON_BYTES = 512
-_MOST_FILES = 4
 _F_SETSIG = 10
 _CUMULATIVE_LIMITS = (resource.RLIMIT_CPU, resource.RLIMIT_AS, resource.RLIMIT_DATA)
 
@@ -44,34 +41,42 @@ def can_spawn(request: ShepherdRequest) -> bool:
     A terminal binds a session, a hard limit can't be raised, and a confined process can't open the client's
     input. A limit on CPU time or memory would count what the launcher has used.
     """
-    limits = (hard or (kind in _CUMULATIVE_LIMITS and soft >= 0) for kind, soft, hard in request["limits"])
-    return not (request["terminal"] or request["stdin"] or any(limits))
+    for kind, soft, hard in request["limits"]:
+        if hard or (kind in _CUMULATIVE_LIMITS and soft >= 0):
+            return False
+    return not (request["terminal"] or request["stdin"])
 
 
 def launch_jobs(
     connection: socket.socket, switch: tuple[int, int], first: ShepherdRequest, shepherd: int
 ) -> None:
     """Make a child that was just forked the launcher for jobs like the `first`."""
-    with _reporting_failure(connection):
+    try:
         _close_all_but(connection.fileno(), *switch)
         enter_job(first, shepherd)
         # Job scripts often begin with `pkill python`.
         prctl(PR_SET_NAME, b"gpuyard-launch", 0, 0, 0)
+        set_handler(signal.SIGCHLD, None)
+        _arm(switch)
         nothing, is_confined = os.open(os.devnull, os.O_RDWR), False
+    except BaseException as error:
+        _fail(connection, error)
     while True:
-        with _reporting_failure(connection):
-            names, files, _, _ = socket.recv_fds(connection, MESSAGE_BYTES, _MOST_FILES)
-            for file in files:
-                os.set_inheritable(file, False)
-            request, pipes = read_request(files[0]), dict(zip(names.decode().split(), files, strict=True))
+        try:
+            text, files = receive_files(connection)
+            method, *streams = text.decode().split()
+            request, pipes = read_request(files[0]), dict(zip(streams, files[1:], strict=True))
             os.umask(0o077)
-            if can_spawn(request):
+            if method == "spawn":
                 _set_up(request, pipes, is_confined)
                 job, is_confined = _spawn(request) or _fork(request, connection, lambda: None), True
             else:
                 job = _fork(request, connection, partial(_set_up, request, pipes, is_confined=False))
-        _arm(switch, job)
-        _report(connection, {"job": job})
+        except BaseException as error:
+            _fail(connection, error)
+        for end in switch:
+            fcntl.fcntl(end, fcntl.F_SETOWN, -job)
+        connection.send(start_report(job))
         # Nothing of the job's stays open here: not its folder, and not a FIFO whose reader awaits its end.
         os.chdir("/")
         for target in range(3):
@@ -79,7 +84,7 @@ def launch_jobs(
         for file in files:
             os.close(file)
         _, status, usage = os.wait4(job, 0)
-        _report(connection, {"status": status, "usage": usage_of(usage)})
+        connection.send(end_report(status, usage_of(usage)))
 
 
 def _close_all_but(*kept: int) -> None:
@@ -89,27 +94,18 @@ def _close_all_but(*kept: int) -> None:
         first = file + 1
 
 
-def _report(connection: socket.socket, report: LaunchReport) -> None:
-    connection.send(json.dumps(report).encode())
-
-
-@contextmanager
-def _reporting_failure(connection: socket.socket) -> Iterator[None]:
-    """End this process after an error, and report why the job has not started."""
+def _fail(connection: socket.socket, error: BaseException) -> NoReturn:
+    """Report why the job has not started, and end this process."""
     try:
-        yield
-    except BaseException as error:
-        try:
-            if isinstance(error, SetupError):
-                cause, reason = error.args
-            elif isinstance(error, NotStartedError | OSError):
-                cause, reason = "obstacle", describe(error)
-            else:
-                cause, reason = "files", f"it could not be set up: {error}"
-            reason = os.fsencode(reason)[:_REASON_BYTES].decode(errors="replace")
-            _report(connection, {"failure": (cause, reason)})
-        finally:
-            os._exit(126)
+        if isinstance(error, SetupError):
+            cause, reason = error.args
+        elif isinstance(error, NotStartedError | OSError):
+            cause, reason = "obstacle", describe(error)
+        else:
+            cause, reason = "files", f"it could not be set up: {error}"
+        connection.send(failure_report(cause, reason))
+    finally:
+        os._exit(126)
 
 
 def _set_up(request: ShepherdRequest, pipes: dict[str, int], is_confined: bool) -> None:
@@ -152,21 +148,22 @@ def _spawn(request: ShepherdRequest) -> int | None:
 def _fork(request: ShepherdRequest, connection: socket.socket, set_up: Callable[[], None]) -> int:
     if job := fork():
         return job
-    with _reporting_failure(connection):
+    try:
         os.setsid()
         set_up()
         set_limits(request)
-        status = run_program(request["argv"], request["environment"])
-    os._exit(status)
+        os._exit(run_program(request["argv"], request["environment"]))
+    except BaseException as error:
+        _fail(connection, error)
 
 
-def _arm(switch: tuple[int, int], job: int) -> None:
+def _arm(switch: tuple[int, int]) -> None:
     """Have the kernel kill the job's process group when the shepherd and the launcher have both died.
 
     A spawned process can't ask for a signal at its parent's death. But when one end of a pipe closes, the
-    kernel signals the other end's owner. Both ends are armed, since either may close first.
+    kernel signals the other end's owner, which each job's group becomes.
+    Both ends are armed, since either may close first.
     """
     for end in switch:
-        fcntl.fcntl(end, fcntl.F_SETOWN, -job)
         fcntl.fcntl(end, _F_SETSIG, signal.SIGKILL)
         fcntl.fcntl(end, fcntl.F_SETFL, os.O_ASYNC)

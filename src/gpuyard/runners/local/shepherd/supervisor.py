@@ -28,6 +28,8 @@ from gpuyard.runners.local.shepherd.pumps import Pumps
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Sequence
+
     from gpuyard.runners.local.shepherd.launcher import Launcher
     from gpuyard.runners.local.shepherd.requests import ControlMessage, Limits, ShepherdRequest
     from gpuyard.runners.local.shepherd.streams import Streams
@@ -42,7 +44,7 @@ class Supervisor:
         self.cause: str | None = None
         self.reason: str | None = None
         self.setup_error: tuple[str, str] | None = None
-        self.usage = dict.fromkeys(USAGE, 0.0)
+        self.usage: dict[str, float] = {}
         self._job = 0
         """The pid of the job's first process, once the launcher has started that."""
         self._launcher, self._request, self._started_at = launcher, request, time.monotonic()
@@ -59,10 +61,17 @@ class Supervisor:
             self._deadlines["memory"] = self._started_at + _MEMORY_INTERVAL_S
 
     def run(self, control: Control) -> None:
-        pumps, commands, ready = self._pumps, self._commands, dict[int, int]()
+        pumps, commands = self._pumps, self._commands
         try:
             while True:
-                is_alive = self._reap()
+                if control.messages:
+                    control.messages = [each for each in control.messages if not self._obey(each)]
+                ready = self._wait(control)
+                for number in (signals := received_signals(ready)):
+                    if number in PASSED_ON:
+                        self._is_stopping = True
+                        self._end(number)
+                is_alive = self._reap(signal.SIGCHLD in signals)
                 pumps.advance(is_alive, self._is_stopping or bool(self.cause))
                 if pumps.failure and not self.cause:
                     self.cause, self.reason = pumps.failure
@@ -70,20 +79,26 @@ class Supervisor:
                 commands.advance(ready, is_alive)
                 if not (is_alive or pumps.holds_output or commands.are_being_read):
                     return
-                control.messages = [each for each in control.messages if not self._obey(each)]
-                self._check_deadlines()
-                events = [(control.file, select.POLLIN), *pumps.events(), *commands.events()]
-                events += self._launcher.events()
-                due = [*self._deadlines.values(), *(each[0] for each in self._warnings if self._has_started)]
-                ready = wait_for(events, [*due, *pumps.due(), *commands.due()])
-                if control.file in ready:
-                    control.read()
-                for number in received_signals():
-                    if number in PASSED_ON:
-                        self._is_stopping = True
-                        self._end(number)
         finally:
             commands.close()
+
+    def _wait(self, control: Control) -> dict[int, int]:
+        """Act on what is due, and sleep until there is more to do. Returns the files' events."""
+        pumps, commands = self._pumps, self._commands
+        due = pumps.due() + commands.due()
+        if self._deadlines or self._warnings:
+            self._check_deadlines()
+            due += self._deadlines.values()
+            due += [each[0] for each in self._warnings if self._has_started]
+        events = [
+            (control.file, select.POLLIN),
+            *self._launcher.events(),
+            *pumps.events(),
+            *commands.events(),
+        ]
+        if control.file in (ready := wait_for(events, due)):
+            control.read()
+        return ready
 
     @property
     def _has_started(self) -> bool:
@@ -129,16 +144,17 @@ class Supervisor:
         if limits["runtime_s"]:
             self._deadlines["runtime"] = self._started_at + limits["runtime_s"]
         # A warning that a shorter limit has made overdue is sent at once, but not twice.
-        self._warnings = sorted(
-            (self._started_at + after_s, name, target)
-            for after_s, name, target in limits["warnings"]
-            if after_s > ran_s or (name, target) not in self._warned
-        )
+        self._warnings = []
+        for after_s, name, target in sorted(limits["warnings"]):
+            if after_s > ran_s or (name, target) not in self._warned:
+                self._warnings.append((self._started_at + after_s, name, target))
 
-    def _reap(self) -> bool:
+    def _reap(self, has_sigchld: bool) -> bool:
         """Collect the children that have ended, and return whether any remains."""
         had_ended = self.status is not None
         self._hear_launcher()
+        if self.status is None and self._launcher.pid and not has_sigchld:
+            return True
         if self.status is not None and self._launcher.pid:
             if not self._ended_with and self._launcher.can_stay():
                 return False
@@ -194,10 +210,11 @@ class Supervisor:
             # A signal to the job's parent is meant for the shepherd, if its sender may signal that too.
             os.kill(os.getpid(), os.WTERMSIG(status))
 
-    def _count(self, usage: list[float]) -> None:
-        for name, more in zip(USAGE, usage, strict=True):
-            before = self.usage[name]
-            self.usage[name] = max(before, more) if name == "maxrss" else round(before + more, 6)
+    def _count(self, more: Sequence[float]) -> None:
+        usage = dict(zip(USAGE, more, strict=True))
+        for name, before in self.usage.items():
+            usage[name] = max(usage[name], before) if name == "maxrss" else usage[name] + before
+        self.usage = usage | {"utime": round(usage["utime"], 6), "stime": round(usage["stime"], 6)}
 
     def _end(self, number: int) -> None:
         """Signal all of the job's processes, and follow up with KILL after a grace period."""
