@@ -143,19 +143,16 @@ def test_a_container_runs_rootless_as_its_owner_with_only_its_own_gpu(machine):
         "2001\n/dev/nvidia4\nmounted\n0 kept\nalice\n",
     ), machine.out("alice", "cat complaints")
     job = json.loads(
-        machine.out("alice", "echo 'touch up; sleep 600' | gpuyard submit --json --image small:1 -")
+        machine.out("alice", "echo 'touch up; sleep 611' | gpuyard submit --json --image small:1 -")
     )["id"]
     until((machine.jobs_folder("alice") / "up").exists)
     assert machine.out("alice", "gpuyard run --image small:1 id -u") == "2001\n"
     assert machine.api("alice", f"/jobs/{job}")["state"] == "running"
     machine.out("alice", f"qdel {job}")
     assert machine.api("alice", f"/jobs/{job}?wait=60")["state"] == "cancelled"
-    assert (
-        machine.out(
-            "alice", "podman --cgroup-manager=cgroupfs ps --all --quiet; pgrep -u alice -x sleep || :"
-        )
-        == ""
-    )
+    # Other tests' machines have an alice too, whose processes can be seen here.
+    leftovers = "podman --cgroup-manager=cgroupfs ps --all --quiet; pgrep -u alice -fx 'sleep 611' || :"
+    assert machine.out("alice", leftovers) == ""
 
 
 def test_the_flags_of_qhold_and_qrls_choose_the_kind_of_hold(machine):

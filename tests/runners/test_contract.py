@@ -32,7 +32,8 @@ class ReadOnlyAttempt(Attempt):
 
 def reloaded(attempt, **changes):
     """Another object for the same attempt, such as the dispatcher has after it has read its state again."""
-    return ReadOnlyAttempt(**{each.name: getattr(attempt, each.name) for each in fields(Attempt)} | changes)
+    values = {each.name: getattr(attempt, each.name) for each in fields(Attempt) if each.init}
+    return ReadOnlyAttempt(**values | changes)
 
 
 async def until(condition):

@@ -5,6 +5,7 @@ from bisect import bisect_left, insort
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from itertools import accumulate, chain
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from gpuyard.jobs.types import ResourceRequest, TaskId
@@ -13,6 +14,7 @@ from gpuyard.scheduler.packing import changed
 
 # A request that does not fit, does not fit with more of any of these either. The run time comes last.
 _SIZE_FIELDS = ("slots", "memory_mib", "slot_memory_mib", "gpu_memory_mib", "runtime_s")
+_amounts_of = attrgetter(*_SIZE_FIELDS[:-1])
 
 Size = tuple[Any, ...]
 """A value for each of the size fields. No run time counts as an infinite one."""
@@ -44,7 +46,7 @@ class Group:
     def add(self, job: int, request: ResourceRequest) -> None:
         insort(self.jobs, job)
         self._forget_blocks_with(job)
-        size = (*(getattr(request, name) for name in _SIZE_FIELDS[:-1]), request.runtime_s or math.inf)
+        size = (*_amounts_of(request), request.runtime_s or math.inf)
         self.sizes[0, job] = size, size
 
     def remove(self, job: int) -> None:
@@ -54,6 +56,19 @@ class Group:
     def _forget_blocks_with(self, job: int) -> None:
         for bits in range(self.jobs[-1].bit_length() + 1):
             self.sizes.pop((bits, job >> bits), None)
+
+    def middle(self, first: int, last: int) -> int:
+        """Return the place in `jobs` at which the second half of a block begins."""
+        bits = (first ^ last).bit_length() - 1
+        return bisect_left(self.jobs, last >> bits << bits)
+
+    def bounds(self, first: int, last: int) -> tuple[Size, Size]:
+        bits = (first ^ last).bit_length()
+        if not (bounds := self.sizes.get(key := (bits, first >> bits))):
+            middle = self.middle(first, last)
+            one, other = self.bounds(first, self.jobs[middle - 1]), self.bounds(self.jobs[middle], last)
+            bounds = self.sizes[key] = tuple(map(min, one[0], other[0])), tuple(map(max, one[1], other[1]))
+        return bounds
 
     def request(self, size: Size) -> ResourceRequest:
         return _resized(self.key.request, size)
@@ -70,8 +85,7 @@ class Block(NamedTuple):
     last: int
 
     def halves(self) -> tuple["Block", "Block"]:
-        group, bits = self.group, (self.first ^ self.last).bit_length() - 1
-        middle = bisect_left(group.jobs, self.last >> bits << bits)
+        group, middle = self.group, self.group.middle(self.first, self.last)
         return Block(group, self.first, group.jobs[middle - 1]), Block(group, group.jobs[middle], self.last)
 
     def after(self, job: int) -> list["Block"]:
@@ -84,12 +98,7 @@ class Block(NamedTuple):
 
     def bounds(self) -> tuple[Size, Size]:
         """Return the least and the most that any class in the block asks for, field by field."""
-        bits = (self.first ^ self.last).bit_length()
-        key, sizes = (bits, self.first >> bits), self.group.sizes
-        if key not in sizes:
-            least, most = zip(*(half.bounds() for half in self.halves()), strict=True)
-            sizes[key] = tuple(map(min, *least)), tuple(map(max, *most))
-        return sizes[key]
+        return self.group.bounds(self.first, self.last)
 
 
 class FirstClasses(NamedTuple):
@@ -106,6 +115,7 @@ class Backlog(WaitingTasks):
         """`ready_tasks` gives the tasks of one job that could start now."""
         self.groups: dict[SchedulingClass, Group] = {}
         self.by_oldest_job: dict[int, SchedulingClass] = {}
+        self._group_of: dict[int, Group] = {}
         self._ready_tasks = ready_tasks
         self._jobs: dict[SchedulingClass, list[int]] = {}
         self._totalled_order: list[SchedulingClass] | None = None
@@ -144,12 +154,12 @@ class Backlog(WaitingTasks):
 
     def _index(self, scheduling_class: SchedulingClass, job: int) -> None:
         self.by_oldest_job[job], key = scheduling_class, group_key(scheduling_class)
-        if key not in self.groups:
-            self.groups[key] = Group(key)
-        self.groups[key].add(job, scheduling_class.request)
+        group = self._group_of[job] = self.groups.get(key) or self.groups.setdefault(key, Group(key))
+        group.add(job, scheduling_class.request)
 
     def _unindex(self, job: int) -> None:
-        group = self.groups[group_key(self.by_oldest_job.pop(job))]
+        del self.by_oldest_job[job]
+        group = self._group_of.pop(job)
         group.remove(job)
         if not group.jobs:
             del self.groups[group.key]

@@ -2,7 +2,7 @@
 
 import math
 from bisect import bisect_right
-from collections import deque
+from collections import defaultdict, deque
 from dataclasses import dataclass
 
 from gpuyard.scheduler.cluster import Allocation, SchedulingClass
@@ -34,7 +34,7 @@ class RunTimes:
 
     def __init__(self) -> None:
         self._means: dict[_Kind, _Mean] = {}
-        self._samples: dict[_Kind, deque[float]] = {}
+        self._samples = defaultdict[_Kind, deque[float]](lambda: deque(maxlen=_MOST_SAMPLES))
         self._sorted_samples: dict[_Kind, list[float]] = {}
         self._blends: dict[_Kind, _Mean] = {}
 
@@ -43,7 +43,7 @@ class RunTimes:
         limit_s = scheduling_class.request.runtime_s
         value = min(1, ran_s / limit_s) if limit_s else ran_s
         kinds = _kinds(scheduling_class, bool(limit_s))
-        self._samples.setdefault(kinds[-1], deque(maxlen=_MOST_SAMPLES)).append(value)
+        self._samples[kinds[-1]].append(value)
         self._sorted_samples.pop(kinds[-1], None)
         for kind in kinds:
             mean = self._means.get(kind) or self._means.setdefault(kind, _Mean())

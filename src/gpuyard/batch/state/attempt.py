@@ -66,14 +66,12 @@ class Attempt:
     """The private part of `credential`."""
     note: str | None = None
     """The runner's latest word on what delays it. This is not stored."""
+    task: int = field(init=False)
+    id: AttemptId = field(init=False)
 
-    @property
-    def task(self) -> int:
-        return self.allocation.task.number
-
-    @property
-    def id(self) -> AttemptId:
-        return AttemptId(self.job.id, self.task, self.number)
+    def __post_init__(self) -> None:
+        self.task = self.allocation.task.number
+        self.id = AttemptId(self.job.id, self.task, self.number)
 
     @property
     def credential(self) -> str:

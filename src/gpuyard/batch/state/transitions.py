@@ -244,12 +244,13 @@ class JobState:
 
     def _begin(self, attempt: Attempt) -> None:
         job, is_first = attempt.job, attempt.job.result.started_at is None
-        if not job.spec.is_array:
-            job.result = NO_RESULT
-        if job.result.started_at is None:
-            job.result = job.result._replace(started_at=attempt.allocation.start)
-        hosts = [grant.node for grant in attempt.host_grants]
-        job.result = job.result._replace(attempt=attempt.number, assigned_gpus=attempt.gpus, hosts=hosts)
+        result = job.result if job.spec.is_array else NO_RESULT
+        job.result = result._replace(
+            started_at=attempt.allocation.start if result.started_at is None else result.started_at,
+            attempt=attempt.number,
+            assigned_gpus=attempt.gpus,
+            hosts=[grant.node for grant in attempt.host_grants],
+        )
         self._announce("started", job, task=attempt.task, attempt=attempt.number, is_first=is_first)
 
     def _preempt(self, attempt: Attempt, longest_warning_s: float) -> None:

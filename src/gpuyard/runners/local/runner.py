@@ -80,6 +80,7 @@ class LocalRunner(ShepherdCommands):
         self._server_environment |= {SNAPSHOT_VARIABLE: snapshot} if snapshot else {}
         # Every user who can reach the socket can read this folder.
         self._slurm_programs = str(home.socket.with_name("slurm"))
+        self._has_linked = False
         self.node_source = self._machine = LocalNode(snapshot, slots, config, home.is_system)
         self.samples = LocalSamples(self._machine, snapshot, self._cgroups)
         self._confiner = None if home.is_system else Confiner(self._machine, self._root)
@@ -227,7 +228,7 @@ class LocalRunner(ShepherdCommands):
         spool, spare = self._spool(attempt), f"{self._root}/{self._spare_name(attempt)}"
         denied, plan = self._confinement(attempt)
         if is_slurms := attempt.job.spec.options.kind == "slurm":
-            link_commands(self._slurm_programs)
+            self._link_slurm_commands()
         port = None if is_slurms else self._ports.take(attempt.id)
         is_confined, variables = bool(denied or plan), self._server_environment
         request = build_request(
@@ -262,6 +263,12 @@ class LocalRunner(ShepherdCommands):
         if not (plan or attempt.job.spec.settings.image) and len(cards) < len(machine.units):
             self._unconfined[attempt.id] = attempt
         return control, shepherd
+
+    def _link_slurm_commands(self) -> None:
+        """An earlier server's links may lead to another installation, and someone may delete the folder."""
+        if not (self._has_linked and os.access(f"{self._slurm_programs}/srun", os.F_OK)):
+            link_commands(self._slurm_programs)
+            self._has_linked = True
 
     async def _end_foreign_use(self) -> None:
         """Kill each unconfined task that is seen on a GPU that is not its own."""
