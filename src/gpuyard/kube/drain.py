@@ -107,8 +107,14 @@ class Nodes:
             call_patiently(f"uncordon the node {name}", _RIGHTS, apply)
 
     def delete(self, name: str) -> None:
-        with explained(f"delete the node {name}", "it needs `delete` on nodes"):
-            self._client.delete(Node, name)
+        def delete() -> None:
+            try:
+                self._client.delete(Node, name)
+            except ApiError as error:
+                if error.status.code != _GONE:
+                    raise
+
+        call_patiently(f"delete the node {name}", "it needs `delete` on nodes", delete)
 
     def pods_to_evict(self, name: str) -> list[EvictablePod]:
         """List a node's running pods. As with `kubectl drain`, DaemonSets' and static pods are left out."""

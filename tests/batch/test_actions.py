@@ -1,0 +1,34 @@
+"""One action on many jobs."""
+
+import pytest
+
+from tests.batch.queue import with_queue
+
+
+@with_queue
+async def test_a_task_that_is_named_twice_is_cancelled_and_reported_once(queue):
+    job = await queue.submit(tasks="1-10", hold=True)
+    results = await queue.act("cancel", f"{job}.1-5", f"{job}.3-8", f"{job}.4")
+    assert [each["waiting"] for each in results] == ["1-5:1", "6-8:1", ""]
+    tasks = queue.jobs.job(job)["tasks"]
+    assert (tasks["cancelled"], tasks["pending"]) == (8, 2)
+
+
+@with_queue
+async def test_jobs_that_depend_on_each_other_are_cancelled_together_and_none_starts(queue):
+    first = await queue.submit(hold=True)
+    others = [await queue.submit(**{kind: [first]}) for kind in ("after_ok", "after", "after_failure")]
+    results = await queue.act("cancel", "*")
+    assert [(each["job"], each["waiting"]) for each in results] == [(job, "1") for job in (first, *others)]
+    assert await queue.states() == ["cancelled"] * 4
+    assert queue.running() == []
+
+
+@pytest.mark.both_stores
+@pytest.mark.parametrize("named", [[3], [2, 3, 4], [2, 4], [4, 3, 2], [2, 5, 4], [1, 2, 3, 4, 5]])
+@with_queue
+async def test_exactly_the_named_jobs_are_stored_as_cancelled(queue, named):
+    jobs = await queue.submit(5, hold=True)
+    await queue.act("cancel", *named)
+    queue.dispatcher._reload()
+    assert await queue.states() == ["cancelled" if job in named else "pending" for job in jobs]
