@@ -15,7 +15,7 @@ from gpuyard.common.units import parse_memory, parse_time
 from gpuyard.dialects.gridengine.options import Options, UsageError
 from gpuyard.jobs.patterns import name_matches
 from tests.gridengine.transcripts import read_steps
-from tests.support.command import SLOW_MODULES
+from tests.support.command import slow_imports
 
 HOUR = 3600
 # Name (by default the file's), GPUs, slots, run time and tasks.
@@ -193,11 +193,13 @@ def test_a_usual_submission_needs_none_of_the_slow_modules(yard):
     yard.serve()
     (yard.folder / "job.sh").write_text("#!/bin/sh\n# A comment.\n#$ -cwd -l gpu=1,h_rt=60 -pe smp 1\ntrue\n")
     for words in ("job.sh", "-b y /bin/true"):
-        # Some installers' launchers import `re` themselves, so this calls the program without one.
-        program = "import sys; before = {*sys.modules}; from gpuyard.gridengine.qsub import main"
-        program += "; status = main(); print(*{*sys.modules} - before); sys.exit(status)"
-        modules = {*yard.out(f"{sys.executable} -c '{program}' -h {words}").split()}
-        assert modules & {"gpuyard.client.http", *SLOW_MODULES} == {"gpuyard.client.http"}
+        assert not slow_imports(yard, "gridengine.qsub", f"-h {words}")
+
+
+def test_qsub_leaves_no_output_behind_and_fails_if_that_cant_be_written(yard):
+    assert yard.out("qsub -help | tail -1").startswith("Example: qsub")
+    assert yard.out("qsub -help > /dev/full 2>&1 || echo failed") == "failed\n"
+    assert yard.out("qsub -h -terse -b y true >&- 2>&-; qsub -h -terse -b y true") == "2\n"
 
 
 def test_a_command_of_gpuyard_imports_no_other(yard):

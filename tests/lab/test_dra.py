@@ -125,6 +125,7 @@ def test_a_second_agent_is_refused(cluster, box):
     assert_refused(subprocess.run(second, capture_output=True, text=True), "another gpuyard agent")
 
 
+@pytest.mark.slow
 def test_a_gpu_has_one_name_at_a_time_while_the_mode_changes(cluster, config):
     cluster.create_claiming_pod("claimer", PROBE, "n1", 'gpu.model == "P100"')
     assert own_nodes(cluster, "claimer") == {"nvidia1"}

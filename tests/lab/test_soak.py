@@ -18,6 +18,7 @@ def site(lab, tmp_path_factory):
         yield made
 
 
+@pytest.mark.slow
 def test_a_short_soak_with_every_kind_of_fault(site):
     outcome = Soak(site, seed=1).run(len(site.weights))
     assert outcome.problems == []

@@ -9,7 +9,7 @@ from contextlib import closing
 import pytest
 
 from gpuyard.dialects.slurm.commands import COMMANDS, link_commands
-from tests.support.command import SLOW_MODULES
+from tests.support.command import slow_imports
 from tests.support.machines import a100_box
 from tests.support.shared_machine import INSIDE, SharedMachine
 from tests.support.waiting import until
@@ -28,11 +28,7 @@ def test_a_usual_submission_needs_none_of_the_slow_modules(yard):
     yard.serve()
     header = "#SBATCH --gres=gpu:t4:1 -N 1 -c 2 --mem=1G -t 1-12 -J train -o %j.out --export=ALL,A=1"
     (yard.folder / "job.sh").write_text(f"#!/bin/sh\n# A comment.\n{header}\ntrue\n")
-    # Some installers' launchers import `re` themselves, so this calls the program without one.
-    program = "import sys; before = {*sys.modules}; from gpuyard.slurm.main import main"
-    program += "; status = main(); print(*{*sys.modules} - before); sys.exit(status)"
-    modules = {*yard.out(f"{sys.executable} -c '{program}' sbatch -H job.sh").split()}
-    assert modules & {"gpuyard.client.http", *SLOW_MODULES} == {"gpuyard.client.http"}
+    assert not slow_imports(yard, "slurm.main", "sbatch -H job.sh")
 
 
 def test_a_job_of_another_dialect_keeps_its_path_and_is_listed(yard):

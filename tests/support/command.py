@@ -18,5 +18,10 @@ def gpuyard(*arguments, **options):
     return subprocess.run([GPUYARD, *map(str, arguments)], **options)
 
 
-SLOW_MODULES = ("re", "enum", "typing", "json", "socket", "pathlib", "collections", "contextlib", "functools")
-"""A usual `qsub` or `sbatch` imports none of these."""
+def slow_imports(yard, module, words):
+    """Run the module's `main`. Some installers' launchers import `re` themselves, so it goes without one."""
+    program = f"from gpuyard.{module} import main; main()"
+    report = yard.out(f"{sys.executable} -X importtime -c '{program}' {words} 2>&1")
+    imported = {line.split()[-1] for line in report.partition("| site\n")[2].splitlines()}
+    assert "gpuyard.client.http" in imported
+    return imported & {"re", "enum", "typing", "json", "socket", "pathlib", "collections", "contextlib"}

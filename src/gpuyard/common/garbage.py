@@ -1,7 +1,13 @@
-"""How often gpuyard's programs look for garbage."""
+"""How seldom gpuyard's programs free their garbage."""
 
 import atexit
 import gc
+import os
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import NoReturn
 
 _OBJECTS_BETWEEN_COLLECTIONS = 100_000
 
@@ -13,3 +19,13 @@ def collect_rarely() -> None:
     """
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     atexit.register(gc.freeze)
+
+
+def exit_at_once(status: int) -> "NoReturn":
+    """End a command that has closed all but its output. Freeing its modules would add a tenth to its time."""
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        try:
+            stream.flush()
+        except OSError:
+            status = status or 1
+    os._exit(status)

@@ -27,6 +27,7 @@ from gpuyard.client.gridengine import (
 )
 from gpuyard.client.http import ServerGoneError, UnknownOutcomeError
 from gpuyard.common.errors import GpuyardError, RefusedError
+from gpuyard.common.garbage import exit_at_once
 from gpuyard.common.json_types import Json
 from gpuyard.common.text import printable
 from gpuyard.dialects.gridengine.options import Options, UsageError
@@ -35,7 +36,7 @@ from gpuyard.jobs.names import program_name
 
 
 def main() -> int:
-    return run(_qsub, __doc__)
+    exit_at_once(run(_qsub, __doc__))
 
 
 def _qsub(words: list[str]) -> int:

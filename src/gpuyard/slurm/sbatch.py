@@ -20,6 +20,7 @@ from gpuyard.client.http import ServerGoneError, UnknownOutcomeError
 from gpuyard.client.scripts import read_script_file
 from gpuyard.client.slurm import batch_job, script_options
 from gpuyard.common.errors import GpuyardError
+from gpuyard.common.garbage import exit_at_once
 from gpuyard.common.json_types import Json
 from gpuyard.dialects.slurm.getopt import UsageError
 from gpuyard.dialects.slurm.options import Options
@@ -27,7 +28,7 @@ from gpuyard.slurm.command import check_help, print_error, run, warn
 
 
 def main() -> int:
-    return run("sbatch", _sbatch, __doc__)
+    exit_at_once(run("sbatch", _sbatch, __doc__))
 
 
 def _sbatch(words: list[str]) -> int:
