@@ -99,7 +99,7 @@ class JobState:
         match event:
             case ActionRequested():
                 for job_id, tasks in event.tasks.items():
-                    # One that depended on an earlier of these jobs may have ended with it.
+                    # It has ended if it depended on a job that was just cancelled.
                     if job := self.jobs.get(job_id):
                         self._act(event, job, tasks)
             case AttemptStarted(attempt):

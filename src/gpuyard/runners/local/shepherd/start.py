@@ -161,8 +161,8 @@ def _arm(switch: tuple[int, int]) -> None:
     """Have the kernel kill the job's process group when the shepherd and the launcher have both died.
 
     A spawned process can't ask for a signal at its parent's death. But when one end of a pipe closes, the
-    kernel signals the other end's owner, which each job's group becomes. Both ends are armed, since either may
-    close first.
+    kernel signals the other end's owner, which each job's group becomes. Both ends are armed, since either
+    may close first.
     """
     for end in switch:
         fcntl.fcntl(end, _F_SETSIG, signal.SIGKILL)
