@@ -12,6 +12,7 @@ from gpuyard.batch.runner import NotReadyError
 from gpuyard.common.errors import NotFoundError, RefusedError
 from gpuyard.common.json_types import Json
 from gpuyard.common.retry import pauses
+from gpuyard.runners.local.shepherd.messages import send_files
 from gpuyard.runners.local.shepherd_pool import message_file
 
 _ANSWER_S = 10
@@ -36,7 +37,7 @@ class CommandSocket:
         text = json.dumps({"action": action, "name": name, **fields}).encode() + b"\n" + data
         with await self._connect() as connection, message_file(text) as file:
             try:
-                socket.send_fds(connection, [b"."], [file.fileno()])
+                send_files(connection, b".", [file.fileno()])
                 async with asyncio.timeout(wait_s):
                     if not await asyncio.get_running_loop().sock_recv(connection, 1):
                         raise ConnectionError

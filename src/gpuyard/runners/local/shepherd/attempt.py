@@ -71,8 +71,7 @@ class _Attempt:
         finally:
             clean_up(request, was_killed)
             # It also undoes the prolog of a job that could not start.
-            if request["hooks"]:
-                self._run_epilog()
+            self._run_epilog()
 
     def _run_job(self) -> bool:
         """Run the job to its end and record that. Returns whether it failed or was stopped."""

@@ -91,7 +91,7 @@ class Commands:
 
     @property
     def are_being_read(self) -> bool:
-        return bool(self._open) and time.monotonic() < self._read_until()
+        return time.monotonic() < self._read_until()
 
     def events(self) -> list[tuple[int, int]]:
         if not self._listener:

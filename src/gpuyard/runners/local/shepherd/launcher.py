@@ -10,6 +10,7 @@ import os
 import select
 import signal
 import socket
+from contextlib import suppress
 
 from gpuyard.runners.local.shepherd.children import fork
 from gpuyard.runners.local.shepherd.kernel import write_file
@@ -28,9 +29,10 @@ _IDLE_MS = 1000
 
 class Launcher:
     def __init__(self) -> None:
-        self.pid = self._children = 0
+        self.pid = 0
+        self._children = 0
+        """The kernel's list of the shepherd's children, which stays open once it has been read."""
         self._socket: socket.socket | None = None
-        self._unread = select.poll()
         self._made_for: object = None
         self._idle_cgroups: Sequence[str] = ()
         self._switch: tuple[int, int] | None = None
@@ -53,14 +55,9 @@ class Launcher:
     def reports(self) -> LaunchReport:
         """All that has been reported since the last call."""
         reports: LaunchReport = {}
-        while self._socket and self._unread.poll(0):
-            try:
-                message = self._socket.recv(MESSAGE_BYTES)
-            except ConnectionResetError:
-                break
-            if not message:
-                break
-            reports |= read_report(message)
+        with suppress(BlockingIOError, ConnectionResetError):
+            while self._socket and (message := self._socket.recv(MESSAGE_BYTES, socket.MSG_DONTWAIT)):
+                reports |= read_report(message)
         return reports
 
     def leave_cgroups(self) -> None:
@@ -104,8 +101,7 @@ class Launcher:
     def _fork(self, request: ShepherdRequest) -> socket.socket:
         self._switch = self._switch or os.pipe()
         self._socket, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        self._unread, shepherd = select.poll(), os.getpid()
-        self._unread.register(self._socket, select.POLLIN)
+        shepherd = os.getpid()
         with theirs:
             if not (pid := fork()):
                 try:

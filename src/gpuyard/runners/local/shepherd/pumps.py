@@ -26,7 +26,7 @@ class Pumps:
 
     @property
     def holds_output(self) -> bool:
-        return bool(self._outputs) and any(output.held for output in self._outputs.values())
+        return any(output.held for output in self._outputs.values())
 
     def events(self) -> list[tuple[int, int]]:
         readers = [(output.reader, select.POLLIN) for output in self._outputs.values() if not output.held]

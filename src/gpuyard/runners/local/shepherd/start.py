@@ -56,6 +56,7 @@ def launch_jobs(
         enter_job(first, shepherd)
         # Job scripts often begin with `pkill python`.
         prctl(PR_SET_NAME, b"gpuyard-launch", 0, 0, 0)
+        # It waits for each job, and has no use for the shepherd's handler.
         set_handler(signal.SIGCHLD, None)
         _arm(switch)
         nothing, is_confined = os.open(os.devnull, os.O_RDWR), False
