@@ -14,6 +14,19 @@ async def test_a_task_that_is_named_twice_is_cancelled_and_reported_once(queue):
     assert (tasks["cancelled"], tasks["pending"]) == (8, 2)
 
 
+@pytest.mark.parametrize("last", [12, 40], ids=["fewer than run", "more than run"])
+@with_queue
+async def test_scattered_tasks_are_cancelled_whether_they_run_or_wait(queue, last):
+    job, named = await queue.submit(tasks="2-40:2", gpus=1), range(last, 0, -4)
+    results = await queue.act("cancel", *(f"{job}.{task}" for task in named), f"{job}.2-{last}:{last}")
+    expected = [([task], "") if task <= 16 else ([], str(task)) for task in (*named, 2)]
+    assert [(each["running"], each["waiting"]) for each in results] == expected
+    await queue.step()
+    left = [task for task in range(4, 41, 2) if task not in named]
+    assert queue.running() == [(job, task) for task in left[:8]]
+    assert queue.jobs.job(job)["tasks"]["cancelled"] == 20 - len(left)
+
+
 @with_queue
 async def test_jobs_that_depend_on_each_other_are_cancelled_together_and_none_starts(queue):
     first = await queue.submit(hold=True)

@@ -147,6 +147,7 @@ def test_sets_of_tasks_behave_as_sets(first, second, start, step, low, span, str
     a, b, tasks = TaskSet.of(first), TaskSet.of(second), TaskNumbers([range(start, start + 31 * step, step)])
     for result, expected in ((a | b, first | second), (a & b, first & second), (a - b, first - second)):
         assert (result.spans, len(result)) == (TaskSet.of(expected).spans, len(expected))
+    assert {at for at in range(-1, 33) if at in a} == first
     if first:
         assert list(numbers_in(a.format(tasks))) == [tasks[at] for at in sorted(first)]
     wanted = range(low, low + span + 1, stride)

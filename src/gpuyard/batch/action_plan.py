@@ -46,7 +46,7 @@ class ActionPlan:
             tasks = job.spec.all_tasks
             if numbers:
                 tasks = TaskSet.within(job.spec.tasks, parse_tasks(numbers).ranges)
-            if numbers and not tasks & job.unfinished:
+            if numbers and not job.has_unfinished(tasks):
                 error = f"no task {selector} is pending or running"
                 return {"selector": selector, "job": None, "error": error}
             if action == "release" and hold == "manager" and not (tasks := tasks & job.held_by_manager):

@@ -76,7 +76,7 @@ class JobFolders:
         found = []
         for attempt, _, delivery in stored:
             job = self._dispatcher.state.jobs.get(attempt.job)
-            if delivery["owner"] == caller.name and not (job and job.unfinished & job.only(attempt.task)):
+            if delivery["owner"] == caller.name and not (job and job.is_unfinished(attempt.task)):
                 found.append(
                     {**delivery, "job": attempt.job, "task": attempt.task, "attempt": attempt.number}
                 )

@@ -79,7 +79,7 @@ class StepService:
         job, task = self._find_task(caller, own_id)
         attempt = job.running.get(task)
         table = self._table(attempt) if attempt and attempt.may_have_run else None
-        is_unfinished = bool(not job.ended_at and job.unfinished & job.only(task))
+        is_unfinished = not job.ended_at and job.is_unfinished(task)
         if wait_s and is_unfinished and (not table or table.ended == ended_steps):
             await self._wait(job, table, wait_s)
             return await self.describe(caller, own_id, 0, None)

@@ -1,7 +1,7 @@
 """The task numbers of an array job, and sets of its tasks that stay small for any length."""
 
 import re
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator
 from itertools import accumulate, chain, pairwise
 
@@ -194,10 +194,17 @@ class TaskSet:
             yield from range(start, stop)
 
     def __contains__(self, position: int) -> bool:
-        return any(start <= position < stop for start, stop in self.spans)
+        at = bisect_left(self.spans, (position + 1,))
+        return at > 0 and position < self.spans[at - 1][1]
 
     def __or__(self, other: "TaskSet") -> "TaskSet":
-        return _joined(self.spans + other.spans) if other.spans else self
+        if len(other.spans) > len(self.spans):
+            return other | self
+        if not other.spans:
+            return self
+        first, last = self._overlap(other)
+        # The next span may begin just where `other` ends.
+        return self._with(first, last + 1, _joined(self.spans[first : last + 1] + other.spans).spans)
 
     def __and__(self, other: "TaskSet") -> "TaskSet":
         if not other.spans or other.spans == self.spans:
@@ -214,7 +221,7 @@ class TaskSet:
         if other.spans == self.spans:
             return NO_TASKS
         first, last = self._overlap(other)
-        left, cuts, at = [], other.spans, 0
+        left, cuts, at = [], other.spans, other._overlap(self)[0]
         for start, stop in self.spans[first:last]:
             while at < len(cuts) and cuts[at][0] < stop:
                 if cuts[at][0] > start:
@@ -225,7 +232,10 @@ class TaskSet:
                 at += 1
             if start < stop:
                 left.append((start, stop))
-        return TaskSet((*self.spans[:first], *left, *self.spans[last:]))
+        return self._with(first, last, tuple(left))
+
+    def _with(self, first: int, last: int, spans: tuple[tuple[int, int], ...]) -> "TaskSet":
+        return TaskSet(self.spans[:first] + spans + self.spans[last:])
 
     def _overlap(self, other: "TaskSet") -> tuple[int, int]:
         """Bounds on the spans that `other` can touch. A set may have thousands, and change in one."""

@@ -9,14 +9,14 @@ from gpuyard.jobs.types import Action
 
 def undoes_a_managers_action(action: Action, job: Job, tasks: TaskSet, attempts: list[Attempt]) -> bool:
     if action == "release":
-        return bool(job.held_by_manager & tasks & job.unfinished)
+        return job.has_unfinished(job.held_by_manager & tasks)
     return action in ("resume", "requeue", "signal") and any(
         each.is_suspended_by_manager for each in attempts
     )
 
 
 def affected_attempts(action: Action, job: Job, tasks: TaskSet) -> list[Attempt]:
-    attempts = [each for task, each in job.running.items() if job.spec.tasks.index(task) in tasks]
+    attempts = job.running_among(tasks)
     match action:
         case "cancel" | "hold":
             return attempts

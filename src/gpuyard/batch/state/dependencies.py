@@ -31,7 +31,7 @@ def follow_parent(child: Job, parent: Job, unsuccessful: TaskSet) -> Unmet | Non
         if named is None:
             is_over, has_failed = has_ended, has_ended and parent.state != "succeeded"
         else:
-            is_over, has_failed = not named & parent.unfinished, bool(named & unsuccessful)
+            is_over, has_failed = not parent.has_unfinished(named), bool(named & unsuccessful)
         label = f"{parent.id}.{named.format(parent.spec.tasks)}" if named else parent.id
         match kind:
             case "after_start":

@@ -163,6 +163,19 @@ class Job:
             return self.waiting
         return self.waiting | TaskSet.of(map(self.spec.tasks.index, self.running))
 
+    def is_unfinished(self, task: int) -> bool:
+        return task in self.running or self.spec.tasks.index(task) in self.waiting
+
+    def running_among(self, tasks: TaskSet) -> list["Attempt"]:
+        """It takes as long as the smaller of the two, since a command may name thousands of single tasks."""
+        numbers = self.spec.tasks
+        if len(tasks) < len(self.running):
+            return [each for position in tasks if (each := self.running.get(numbers[position]))]
+        return [each for task, each in self.running.items() if numbers.index(task) in tasks]
+
+    def has_unfinished(self, tasks: TaskSet) -> bool:
+        return bool(tasks & self.waiting or self.running_among(tasks))
+
     def own_id(self, task: int) -> int:
         return self.spec.tasks.own_id(self.id, task) if self.spec.id_count > 1 else self.id
 

@@ -118,7 +118,7 @@ class JobPages:
             "children": sorted(self._dispatcher.state.jobs.children.get(job_id, ()))[:_LISTED],
             "first_task": job.spec.first_task,
             "task_of_interest": min(job.running, default=job.spec.first_task if failed is None else failed),
-            "has_holds": bool(job.held & job.unfinished),
+            "has_holds": job.has_unfinished(job.held),
             "is_yours": self._jobs.caller.may_manage(job.owner),
         }
 

@@ -47,7 +47,7 @@ class OutputQueries:
             job = dispatcher.job(job_id)
             task = _task_of(job, task)
             latest = dispatcher.store.history.last_attempt(job_id, task)
-            attempt, has_ended = attempt or latest or None, not job.unfinished & job.only(task)
+            attempt, has_ended = attempt or latest or None, not job.is_unfinished(task)
             spool = Spool(self._home.spool, job_id, attempt or 0, task)
             dispatcher.store.files.fetch(spool.path)
             chunks = {stream: _read(spool, job_id, stream, offsets[stream]) for stream in STREAMS}
@@ -72,7 +72,7 @@ class OutputQueries:
         task = _task_of(job, task)
         host = store.history.last_host(job_id, task)
         places = self._dispatcher.runner.locate_output(job, task, store.launch(job_id), host or "")
-        has_ended = not job.unfinished & job.only(task)
+        has_ended = not job.is_unfinished(task)
         attempt = store.history.last_attempt(job_id, task)
         spool = Spool(self._home.spool, job_id, attempt, task)
         store.files.fetch(spool.path)
