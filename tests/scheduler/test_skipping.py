@@ -9,7 +9,7 @@ import pytest
 from gpuyard.jobs.types import TaskId
 from gpuyard.scheduler import placement
 from gpuyard.scheduler.availability import Unavailability
-from gpuyard.scheduler.backlog import Backlog
+from gpuyard.scheduler.backlog import Backlog, Block
 from gpuyard.scheduler.cluster import Cluster
 from gpuyard.scheduler.cycle import Carryover, Cycle
 from gpuyard.scheduler.nodes import Card, Node, Shape
@@ -122,6 +122,22 @@ def test_decisions_are_those_of_considering_every_class_in_turn(seed):
                 ledger.run_times.learn(each.scheduling_class, now - each.start)
     assert seen["starts"] > 5
     assert seen["explained"] > 100
+
+
+def test_a_block_has_the_bounds_of_its_own_jobs_as_others_come_and_go():
+    dice, backlog, slots = random.Random(1), Backlog(lambda job: [TaskId(job, 1)]), {}
+    for size in dice.sample(range(1, 1000), 300):
+        if (job := dice.randint(1, 70)) in slots:
+            backlog.remove(job_class(slots=slots.pop(job)), job)
+        else:
+            backlog.add(job_class(slots=slots.setdefault(job, size)), job)
+        for group in backlog.groups.values():
+            blocks = [Block(group, group.jobs[0], group.jobs[-1])]
+            while (block := blocks[-1]).first < block.last:
+                blocks.append(dice.choice([block.without_first(), *block.halves()]))
+            for block in dice.sample(blocks, len(blocks)):
+                inside = [each for job, each in slots.items() if block.first <= job <= block.last]
+                assert [size[0] for size in block.bounds()] == [min(inside), max(inside)]
 
 
 def test_a_start_can_put_a_skipped_class_over_its_quota():

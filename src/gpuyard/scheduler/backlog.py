@@ -40,14 +40,14 @@ class Group:
         self.key = key
         self.jobs: list[int] = []
         """The oldest job of each class, in order."""
-        self.sizes: dict[tuple[int, int], tuple[Size, Size]] = {}
-        """The bounds of blocks, by how many low bits their job ids differ in, and by the other bits."""
+        self._blocks: dict[tuple[int, int], tuple[int, tuple[Size, Size]]] = {}
+        """Blocks' first jobs and bounds, by how many low bits their job ids differ in, and the other bits."""
 
     def add(self, job: int, request: ResourceRequest) -> None:
         insort(self.jobs, job)
         self._forget_blocks_with(job)
         size = (*_amounts_of(request), request.runtime_s or math.inf)
-        self.sizes[0, job] = size, size
+        self._blocks[0, job] = job, (size, size)
 
     def remove(self, job: int) -> None:
         self._forget_blocks_with(job)
@@ -55,7 +55,7 @@ class Group:
 
     def _forget_blocks_with(self, job: int) -> None:
         for bits in range(self.jobs[-1].bit_length() + 1):
-            self.sizes.pop((bits, job >> bits), None)
+            self._blocks.pop((bits, job >> bits), None)
 
     def middle(self, first: int, last: int) -> int:
         """Return the place in `jobs` at which the second half of a block begins."""
@@ -64,10 +64,12 @@ class Group:
 
     def bounds(self, first: int, last: int) -> tuple[Size, Size]:
         bits = (first ^ last).bit_length()
-        if not (bounds := self.sizes.get(key := (bits, first >> bits))):
-            middle = self.middle(first, last)
-            one, other = self.bounds(first, self.jobs[middle - 1]), self.bounds(self.jobs[middle], last)
-            bounds = self.sizes[key] = tuple(map(min, one[0], other[0])), tuple(map(max, one[1], other[1]))
+        if (known := self._blocks.get(key := (bits, first >> bits))) and known[0] == first:
+            return known[1]
+        middle = self.middle(first, last)
+        one, other = self.bounds(first, self.jobs[middle - 1]), self.bounds(self.jobs[middle], last)
+        bounds = tuple(map(min, one[0], other[0])), tuple(map(max, one[1], other[1]))
+        self._blocks[key] = first, bounds
         return bounds
 
     def request(self, size: Size) -> ResourceRequest:
@@ -87,6 +89,10 @@ class Block(NamedTuple):
     def halves(self) -> tuple["Block", "Block"]:
         group, middle = self.group, self.group.middle(self.first, self.last)
         return Block(group, self.first, group.jobs[middle - 1]), Block(group, group.jobs[middle], self.last)
+
+    def without_first(self) -> "Block":
+        jobs = self.group.jobs
+        return Block(self.group, jobs[bisect_left(jobs, self.first) + 1], self.last)
 
     def after(self, job: int) -> list["Block"]:
         """Return the parts of the block that are younger than the job."""

@@ -143,6 +143,9 @@ class Cycle:
                     may_stop = True
                 elif may_stop and self.reserved_since and (may_stop := self._can_stop()):
                     self._stop()
+            elif item.first < item.last and self._gets_room(self.backlog.by_oldest_job[item.first]):
+                self._push_first_task(item.first)
+                self._push(scheduling_class, item.without_first())
             elif self._can_skip(item):
                 skipped.append((turn, item))
             elif item.first == item.last:
@@ -151,6 +154,12 @@ class Cycle:
                 for half in item.halves():
                     self._push(scheduling_class, half)
 
+    def _gets_room(self, scheduling_class: SchedulingClass) -> bool:
+        """Return whether it is sure to start or to get a reservation, so no block with it can be skipped."""
+        if self._policy.quotas or not self._can_reserve:
+            return False
+        return self.cluster.could_run(scheduling_class.request, self.allowed(scheduling_class))
+
     def _can_stop(self) -> bool:
         """Return whether the rest of a long queue could only get reservations that hold nobody back."""
         policy = self._policy
@@ -158,6 +167,8 @@ class Cycle:
             return False
         if not self._can_reserve:
             return False
+        if not self.timeline.has_free_slots():
+            return True
         for _, _, each, item in self._heap:
             if isinstance(item, Block):
                 if not self._lacks_room(item):

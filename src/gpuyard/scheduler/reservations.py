@@ -107,6 +107,9 @@ class Timeline:
             return True
         if request.gpus:
             return any(free.most_of_a_card > 0 for free in self.present.groups)
+        return self.has_free_slots()
+
+    def has_free_slots(self) -> bool:
         return any(free.amounts[SLOTS] > 0 for free in self.present.groups)
 
     def start(self, allocation: Allocation, applicant: Applicant) -> None:
