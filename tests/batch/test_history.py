@@ -132,6 +132,15 @@ async def test_an_environment_is_stored_once_and_goes_with_its_last_job(queue):
     assert not copies()
 
 
+@pytest.mark.parametrize("jobs", [[], [2], [2, 3], [1, 2, 3, 4, 5], [1, 3], [3, 2], [4, 5, 6]], ids=str)
+@with_queue
+async def test_any_list_of_ids_finds_just_those_jobs(queue, jobs):
+    for end in (100, 200, 300, 400, 500):
+        await run(queue, 50, end)
+    found = queue.dispatcher.store.history.owners_of_ended(jobs, 450)
+    assert [job for job, _ in found] == sorted(job for job in jobs if job < 5)
+
+
 @with_queue
 async def test_accounting_pages_lose_and_repeat_nothing(queue):
     now = time.time()

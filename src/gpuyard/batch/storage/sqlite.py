@@ -1,12 +1,10 @@
 """The SQLite engine: one file in the server's home."""
 
 import json
-import re
 import secrets
 import sqlite3
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -19,24 +17,25 @@ _BUSY_TIMEOUT_MS = 5000
 sqlite3.register_adapter(list, json.dumps)
 
 
-@lru_cache(maxsize=1024)
-def _translated(statement: str, lists_as: str = r"IN (SELECT value FROM json_each(\1))") -> str:
-    return re.sub(r"= ANY\((\?\d*)\)", lists_as, statement)
+def _translated(statement: str, lists_as: str = "IN (SELECT value FROM json_each(?))") -> str:
+    return statement.replace("= ANY(?)", lists_as)
 
 
 def _bound(statement: str, values: tuple[object, ...]) -> tuple[str, tuple[object, ...]]:
     """Most lists are one value or a run of ids, and to compare is far quicker than to unpack JSON."""
-    lists = [each for each in values if isinstance(each, list)]
-    if len(lists) != 1 or not (wanted := lists[0]):
-        return _translated(statement), values
-    if len(wanted) == 1:
-        comparison = r"= \1"
-    elif isinstance(first := wanted[0], int) and wanted == list(range(first, first + len(wanted))):
-        comparison = rf"BETWEEN \1 AND {wanted[-1]}"
-    else:
-        return _translated(statement), values
-    with_first = [wanted[0] if each is wanted else each for each in values]
-    return _translated(statement, comparison), tuple(with_first)
+    lists = [(at, each) for at, each in enumerate(values) if isinstance(each, list)]
+    if len(lists) == 1:
+        at, wanted = lists[0]
+        before, after = values[:at], values[at + 1 :]
+        if len(wanted) == 1:
+            return _translated(statement, "= ?"), (*before, wanted[0], *after)
+        if _is_run(wanted):
+            return _translated(statement, "BETWEEN ? AND ?"), (*before, wanted[0], wanted[-1], *after)
+    return _translated(statement), values
+
+
+def _is_run(ids: list[Any]) -> bool:
+    return bool(ids) and isinstance(ids[0], int) and ids == list(range(ids[0], ids[0] + len(ids)))
 
 
 def _unusable(error: sqlite3.Error) -> StorageError:
