@@ -70,6 +70,8 @@ class CloudController:
         for name, (labels, taints, gpus) in wanted.items():
             if name not in present and name not in self._booted:
                 self._booted.add(name)
+                # A kubelet that remembers an earlier test's device plugin would set the GPUs to 0.
+                self._lab.on_node(name, "rm -f /var/lib/kubelet/device-plugins/kubelet_internal_checkpoint")
                 self._lab.restart_kubelet(name)
             elif (node := present.get(name)) and not labels.items() <= node["metadata"]["labels"].items():
                 if gpus:

@@ -281,3 +281,5 @@ def test_the_guides_own_helm_release_leads_to_a_job(lab, up, tmp_path):
         queue.plan(up.spec(), up.site())
     subprocess.run(up.helm("uninstall", "gpuyard"), check=True)
     assert_nothing_is_left(lab)
+    # Helm keeps the jobs' database, which the next installation would take over.
+    lab.kubectl("delete", "pvc/gpuyard-server", "pv/data", "-n", "gpuyard")

@@ -66,14 +66,18 @@ def cluster(lab, eight, divided):
     lab.kubectl("label", "node", "n2", "nvidia.com/gpu.family-")
 
 
+def finish_fabric(eight):
+    for bus in range(8):
+        eight.nvidia_state(f"0000:1{bus}:00.0", "")
+
+
 def test_the_start_up_taint_lifts_once_gpus_are_usable_and_what_is_others_stays(cluster, eight):
     def taints():
         return sorted(taint["key"] for taint in cluster.get("node", "n2")["spec"]["taints"])
 
     until(lambda: cluster.condition("n2", "GPUsHealthy").get("reason") == "Fabric")
     assert taints() == [TAINT, "theirs"]
-    for bus in range(8):
-        eight.nvidia_state(f"0000:1{bus}:00.0", "")
+    finish_fabric(eight)
     until(lambda: taints() == ["theirs"])
     assert cluster.allocatable("n2", "nvidia.com/gpu") > 0
     assert cluster.labels("n2")["nvidia.com/gpu.family"] == "theirs"
@@ -123,6 +127,7 @@ def test_one_gpu_fails_and_recovers_while_the_others_take_pods_in_linked_pairs(c
         assert pair in PAIRS
         return pair
 
+    finish_fabric(eight)
     until(lambda: cluster.allocatable("n2", "nvidia.com/gpu") == 8)
     assert linked_pair("before") == (0, 5)
     container = cluster.container_of("before")

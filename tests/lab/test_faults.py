@@ -1,6 +1,7 @@
 """Each part of the cluster fails under two running arrays, of which one may be run again."""
 
 import json
+import re
 import signal
 import subprocess
 from collections import Counter
@@ -69,7 +70,9 @@ class Arrays:
             expected = {task: 1 + (task in lost and name == "again") for task in range(1, TASKS + 1)}
             assert runs == Counter(each["task"] for each in records) == expected
             assert {
-                each["task"] for each in records if each["cause"] == "lost" and reason in each["reason"]
+                each["task"]
+                for each in records
+                if each["cause"] == "lost" and re.search(reason, each["reason"])
             } == lost
             for task in {GATED, GATED + 1, GATED + 2} - lost:
                 assert self.queue.out(f"gpuyard logs {job}.{task}") == f"out {task}\nend {task}\n"
@@ -186,7 +189,8 @@ def test_a_lost_nodes_tasks_run_again_only_once_it_is_fenced(arrays, queue, lab)
         lab.set_link("n2", "up")
         lab.kubectl("taint", "node", "n2", "node.kubernetes.io/out-of-service-")
         lab.restart_kubelet("n2")
-    arrays.check(arrays.on_n2, "its pod was deleted")
+    # Both are true, and the first that the server sees is recorded.
+    arrays.check(arrays.on_n2, "its pod was deleted|its node n2 was lost")
 
 
 def free_gpus(queue):
