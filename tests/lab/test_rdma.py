@@ -47,6 +47,8 @@ def test_each_kind_of_link(lab, tmp_path):
         (machines["n2"].root / "dev/infiniband/uverbs0").unlink()
         await_units("roce", 0, ["n2"])
         assert run(2) == ["inet 10.78"] * 2
+        # The server deletes a job's Secret after the job has ended, and later tests must find none.
+        yard.assert_nothing_is_left()
     finally:
         yard.close()
         lab.clear()
