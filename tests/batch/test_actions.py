@@ -14,11 +14,11 @@ async def test_a_task_that_is_named_twice_is_cancelled_and_reported_once(queue):
     assert (tasks["cancelled"], tasks["pending"]) == (8, 2)
 
 
-@pytest.mark.parametrize("last", [12, 40], ids=["fewer than run", "more than run"])
+@pytest.mark.parametrize("last", [12, 40], ids=["running", "running and waiting"])
 @with_queue
 async def test_scattered_tasks_are_cancelled_whether_they_run_or_wait(queue, last):
     job, named = await queue.submit(tasks="2-40:2", gpus=1), range(last, 0, -4)
-    results = await queue.act("cancel", *(f"{job}.{task}" for task in named), f"{job}.2-{last}:{last}")
+    results = await queue.act("cancel", *(f"{job}.{task}" for task in named), f"{job}.2")
     expected = [([task], "") if task <= 16 else ([], str(task)) for task in (*named, 2)]
     assert [(each["running"], each["waiting"]) for each in results] == expected
     await queue.step()
